@@ -1,0 +1,33 @@
+# Each target builds the environment that it needs. PYTHON chooses the interpreter for that.
+PYTHON ?= python3
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: demo test peers lint bench accuracy
+
+demo: .venv/stamp
+	.venv/bin/python examples/forecast.py $(ARGS)
+
+test: .venv/stamp
+	.venv/bin/python -m pytest $(ARGS)
+
+peers: .venv/stamp
+	.venv/bin/python tests/peers/run_tqdm.py
+
+lint: .venv/stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv-bench/stamp
+	.venv-bench/bin/python benchmarks/progress.py
+	.venv-bench/bin/python benchmarks/estimator.py
+
+accuracy: .venv/stamp
+	.venv/bin/python benchmarks/accuracy.py
+
+.venv/stamp: tests/requirements.txt
+.venv-bench/stamp: benchmarks/requirements.txt
+.venv/stamp .venv-bench/stamp:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
