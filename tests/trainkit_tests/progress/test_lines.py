@@ -1,0 +1,69 @@
+import re
+
+import pytest
+
+
+def test_a_slow_start_does_not_dilute_the_closing_rate(make_bar, clock, out):
+    with make_bar(total=100) as bar:
+        clock.steps(bar, 1, seconds=60)
+        clock.steps(bar, 99)
+    assert re.search(r"100/100 \[02:39<00:00,  1\.00(it/s|s/it)\]", out.frames[-1])
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.3])
+def test_initial_items_are_not_in_the_closing_rate(make_bar, clock, out, smoothing):
+    with make_bar(total=1000, initial=500, smoothing=smoothing) as bar:
+        clock.steps(bar, 10)
+    assert "510/1000 [00:10<08:10,  1.00it/s]" in out.frames[-1]
+
+
+def test_wall_remaining_expects_pauses_to_go_on(make_bar, clock):
+    bar = make_bar(total=100, bar_format="{remaining} {wall_remaining} {paused} {wall_elapsed}")
+    assert str(bar) == "? ? 00:00 00:00"
+    for _ in range(5):
+        clock.steps(bar, 10)
+        clock.pause(bar, 30)
+    assert str(bar) == "00:50 03:20 02:30 03:20"
+    seconds = [
+        bar.format_dict[f"{name}_s"] for name in ("wall_remaining", "paused", "wall_elapsed")
+    ]
+    assert seconds == pytest.approx([200, 150, 200])
+
+
+def test_wall_remaining_is_unknown_without_a_total(make_bar, clock):
+    bar = make_bar(bar_format="{wall_remaining} {wall_remaining_s:.0f}")
+    clock.steps(bar, 3)
+    assert str(bar) == "? 0"
+
+
+def test_a_custom_format_gets_no_marker(make_bar, out):
+    with make_bar(total=5, desc="fit", bar_format="{desc} {n}").paused():
+        assert out.frames[-1] == "fit 0"
+
+
+@pytest.mark.parametrize("options", [{}, {"leave": False}, {"position": 2}, {"colour": "red"}])
+def test_a_log_gets_plain_lines_at_the_interval_and_the_end(make_bar, clock, out, options):
+    with make_bar(total=25, desc="\x1b[1mfit\x1b[0m", log_interval=10, **options) as bar:
+        clock.steps(bar, 15)
+        bar.write("saved", file=out)
+        clock.steps(bar, 10)
+    assert out.getvalue().split("\n") == [
+        "fit:  40%|####      | 10/25 [00:10<00:15,  1.00it/s]",
+        "saved",
+        "fit:  80%|########  | 20/25 [00:20<00:05,  1.00it/s]",
+        "fit: 100%|##########| 25/25 [00:25<00:00,  1.00it/s]",
+        "",
+    ]
+
+
+def test_a_log_does_not_repeat_its_last_line(make_bar, clock, out):
+    for _ in make_bar(range(20), log_interval=10):
+        clock.wait(1)
+    assert re.findall(r"(\d+)/20", out.getvalue()) == ["10", "20"]
+
+
+def test_the_log_interval_is_wall_time(make_bar, clock, out):
+    bar = make_bar(total=25, log_interval=10)
+    clock.steps(bar, 2)
+    clock.pause(bar, 60)
+    assert "2/25 [00:02<" in out.getvalue()
