@@ -1,0 +1,114 @@
+"""Small networks, estimators and data that the estimator's tests share."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainkit_estimator import (
+    Callback,
+    PTSEstimator,
+    PTSPredictor,
+    SampleWindows,
+    Standardize,
+    Trainer,
+)
+
+
+class Regression(nn.Module):
+    def __init__(self, dropout=0.0, norm=False, width=8):
+        super().__init__()
+        middle = nn.BatchNorm1d(width) if norm else nn.Identity()
+        self.layers = nn.Sequential(
+            nn.Linear(3, width), middle, nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 1)
+        )
+
+    def forward(self, x, y=None):
+        guess = self.layers(x)
+        return guess if y is None else (guess - y) ** 2
+
+
+class RegressionEstimator(PTSEstimator):
+    def __init__(self, trainer=None, dtype=np.float32, **net):
+        super().__init__(trainer or quiet(), dtype)
+        self.net = net
+
+    def create_transformation(self):
+        return Standardize("x")
+
+    def create_training_network(self, device):
+        return Regression(**self.net).to(device, getattr(torch, np.dtype(self.dtype).name))
+
+    def create_predictor(self, transformation, trained_network, device):
+        settings = 4, None, None, device, transformation
+        return PTSPredictor(trained_network, *settings, dtype=self.dtype)
+
+
+class Forecaster(nn.Linear):
+    def forward(self, past_target, future_target=None, future_observed=None):
+        guess = super().forward(past_target)
+        return guess if future_target is None else (guess - future_target).abs() * future_observed
+
+
+class ForecastEstimator(PTSEstimator):
+    def __init__(self, trainer=None, prediction_length=2):
+        super().__init__(trainer or quiet())
+        self.prediction_length = prediction_length
+
+    def create_transformation(self):
+        return SampleWindows(5, self.prediction_length)
+
+    def create_training_network(self, device):
+        return Forecaster(5, self.prediction_length).to(device)
+
+    def create_predictor(self, transformation, trained_network, device):
+        return PTSPredictor(trained_network, 3, self.prediction_length, "M", device, transformation)
+
+
+class Hooks(Callback):
+    def __init__(self, step=lambda state: None, epoch=lambda state: None):
+        self.on_step_end, self.on_epoch_end = step, epoch
+
+
+class Stream:
+    """A dataset that can be iterated again, but not indexed."""
+
+    def __init__(self, entries):
+        self.entries = entries
+
+    def __iter__(self):
+        return iter(self.entries)
+
+
+def quiet(**settings):
+    defaults = {"epochs": 2, "batch_size": 4, "num_batches_per_epoch": 5, "seed": 0}
+    return Trainer(**{**defaults, "progress": None, **settings})
+
+
+def new_net(**settings):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return Regression(**settings)
+
+
+def batches(sizes=(4, 4, 4, 4, 4), seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = [torch.randn(size, 3, generator=generator) for size in sizes]
+    return [{"x": x, "y": x.sum(1, keepdim=True)} for x in inputs]
+
+
+def table(rows=20):
+    inputs = np.random.default_rng(0).normal(50, 10, (rows, 3))
+    return [{"x": x, "y": [(x.sum() - 150) / 10]} for x in inputs]
+
+
+def unlabelled(entries):
+    return [{"x": entry["x"]} for entry in entries]
+
+
+def same_weights(one, other):
+    ours, theirs = one.state_dict(), other.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+
+def results(predictor, entries):
+    return np.array(list(predictor.predict(entries)))

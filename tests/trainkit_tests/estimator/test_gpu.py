@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+from .. import run_python
+from .models import Hooks, RegressionEstimator, batches, new_net, quiet, results, table, unlabelled
+
+
+def test_a_cpu_run_does_not_initialise_cuda():
+    script = """
+import torch, trainkit_estimator as kit
+torch.cuda._lazy_init = lambda: print("initialised")
+torch.cuda.manual_seed_all = lambda seed: print("seeded")
+net = torch.nn.Linear(2, 1)
+kit.Trainer(epochs=1, seed=0)(net, None, [torch.ones(3, 2)], [torch.ones(3, 2)])
+print(torch.cuda.is_initialized())
+"""
+    assert run_python("-c", script) == "False\n"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")
+def test_asking_for_absent_cuda_is_an_error():
+    with pytest.raises(ValueError, match="CUDA is not available"):
+        quiet(device="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_does_not_wait_for_the_gpu():
+    def guard(state):
+        if state.step == 4:
+            with pytest.raises(RuntimeError, match="synchroniz"):
+                state.loss.item()
+        torch.cuda.set_sync_debug_mode("error" if state.step < 4 else "default")
+
+    data = [{name: value.cuda() for name, value in batch.items()} for batch in batches()]
+    try:
+        quiet(epochs=1, device="cuda", callbacks=[Hooks(guard)])(new_net(), None, data)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
+def test_a_predictor_trained_on_the_gpu_loads_on_the_cpu(dtype, tmp_path):
+    trainer = quiet(epochs=20, learning_rate=0.02, device="auto", autocast_dtype=dtype)
+    predictor = RegressionEstimator(trainer).train(table())
+    assert predictor.device.type == "cuda"
+    assert trainer.history[-1]["train_loss"] < trainer.history[0]["train_loss"] / 2
+    predictor.save(tmp_path / "model.pt")
+    loaded, entries = RegressionEstimator().load_predictor(tmp_path / "model.pt"), table()
+    expected = results(predictor, unlabelled(entries))
+    np.testing.assert_allclose(results(loaded, unlabelled(entries)), expected, atol=1e-4)

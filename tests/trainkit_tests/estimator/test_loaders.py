@@ -1,0 +1,157 @@
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from trainkit_estimator import Identity, InferenceDataLoader, SampleWindows, TrainDataLoader
+
+from .models import Stream
+
+
+def numbered(count):
+    return [{"id": i, "target": [1.0, 2.0]} for i in range(count)]
+
+
+def ids(loader):
+    return [i for batch in loader for i in batch["id"].tolist()]
+
+
+class Keep(Identity):
+    def __init__(self, wanted):
+        self.wanted = wanted
+
+    def __call__(self, entries, is_train):
+        return (entry for entry in entries if entry["id"] in self.wanted)
+
+
+each_kind = pytest.mark.parametrize("kind", [list, Stream])
+each_transform = pytest.mark.parametrize("transform", [Identity(), SampleWindows(1, 1)], ids=type)
+
+
+@each_kind
+@each_transform
+def test_one_pass_has_each_entry_once_in_a_new_order(kind, transform):
+    loader = TrainDataLoader(kind(numbered(50)), transform, 8, None, None)
+    first, second = ids(loader), ids(loader)
+    assert sorted(first) == sorted(second) == list(range(50))
+    assert first != second
+    assert [len(batch["id"]) for batch in loader] == [8] * 6 + [2]
+
+
+@each_kind
+@each_transform
+@pytest.mark.parametrize("size", [3, 10, 100])
+def test_a_fixed_epoch_has_full_batches_and_favours_no_entry(kind, transform, size):
+    loader = TrainDataLoader(kind(numbered(size)), transform, 8, None, 4)
+    assert [len(batch["id"]) for batch in loader] == [8] * len(loader) == [8] * 4
+    loader.set_epoch(0)
+    counts = collections.Counter(ids(loader))
+    assert set(counts.values()) <= {32 // size, 32 // size + 1}
+
+
+def test_the_length_of_a_pass_is_given_only_where_it_is_known():
+    assert len(TrainDataLoader(numbered(50), Identity(), 8, None, None)) == 7
+    for data, transform in (Stream(numbered(9)), Identity()), (numbered(9), Keep([1])):
+        with pytest.raises(TypeError, match="set num_batches_per_epoch"):
+            len(TrainDataLoader(data, transform, 8, None, None))
+
+
+def test_an_epoch_draws_from_all_of_a_huge_dataset_and_reads_only_what_it_draws():
+    class Huge:
+        def __len__(self):
+            return 10**12
+
+        def __getitem__(self, row):
+            reads.append(row)
+            return {"id": row}
+
+    reads = []
+    torch.manual_seed(0)
+    drawn = ids(TrainDataLoader(Huge(), Identity(), 10, None, 10))
+    assert drawn == reads
+    assert {row * 4 // 10**12 for row in drawn} == {0, 1, 2, 3}
+
+
+def test_short_epochs_go_on_through_a_long_stream():
+    loader = TrainDataLoader(Stream(numbered(6000)), Identity(), 100, None, 10)
+    drawn = [i for _ in range(6) for i in ids(loader)]
+    assert sorted(drawn) == list(range(6000))
+    assert np.std(drawn[:100]) > 500
+
+
+def test_a_stream_may_refill_the_entry_that_it_yielded():
+    class Refilling:
+        def __iter__(self):
+            entry = {"id": np.zeros((), int)}
+            for entry["id"][...] in range(9):
+                yield entry
+
+    assert sorted(ids(TrainDataLoader(Refilling(), Identity(), 4, None, None))) == list(range(9))
+
+
+@each_kind
+@pytest.mark.parametrize("batches", [None, 3])
+@pytest.mark.parametrize(
+    "transform", [Keep([]), Keep([]) + SampleWindows(1, 1), SampleWindows(1, 1) + Keep([])]
+)
+def test_a_transformation_that_drops_everything_is_an_error(kind, batches, transform):
+    with pytest.raises(ValueError, match=r"drop(s|ped) them all"):
+        ids(TrainDataLoader(kind(numbered(5)), transform, 2, None, batches))
+
+
+@each_kind
+def test_a_transformation_that_drops_nearly_everything_still_fills_the_epoch(kind):
+    assert ids(TrainDataLoader(kind(numbered(2000)), Keep([77]), 2, None, 2)) == [77] * 4
+
+
+def test_a_stream_that_does_not_start_again_is_an_error():
+    with pytest.raises(ValueError, match="does not start again"):
+        ids(TrainDataLoader(Stream(iter(numbered(5))), Identity(), 2, None, 9))
+
+
+def test_a_batch_holds_tensors_of_the_right_types_and_labels_as_lists():
+    entry = {
+        "real": [1.5],
+        "whole": np.int32(2),
+        "pixels": np.ones(2, np.uint8),
+        "flag": True,
+        "tensor": torch.ones(2, dtype=torch.float64),
+        "name": "a",
+        "nothing": None,
+    }
+    first, last = InferenceDataLoader([entry] * 3, Identity(), 2, None)
+    assert [getattr(value, "dtype", value) for value in first.values()] == [
+        *(torch.float32, torch.int64, torch.uint8, torch.bool, torch.float32),
+        *(["a", "a"], [None, None]),
+    ]
+    assert last["real"].tolist() == [[1.5]]
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"x": [1, 2, 3]}, r"has shape \(3,\), but entry 4 has shape \(2,\)"),
+        ({"x": "two"}, "has labels, but entry 4 has shape"),
+        ({}, "is missing"),
+    ],
+)
+def test_entries_that_cannot_stack_are_named(odd, message):
+    with pytest.raises(ValueError, match=f"'x' of entry 5 {message}"):
+        list(InferenceDataLoader([{"x": [1, 2]}] * 5 + [odd], Identity(), 4, None))
+
+
+def test_inference_takes_a_generator_once():
+    loader = InferenceDataLoader(({"id": i} for i in range(5)), Identity(), 2, None)
+    assert ids(loader) == list(range(5))
+    with pytest.raises(TypeError, match="only once"):
+        iter(loader)
+
+
+def test_an_endless_stream_trains():
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"id": i} for i in itertools.count())
+
+    assert len(set(ids(TrainDataLoader(Endless(), Identity(), 4, None, 5)))) == 20

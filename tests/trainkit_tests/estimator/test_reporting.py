@@ -1,0 +1,139 @@
+"""What the trainer tells the bar and the logger, and when it waits for the device."""
+
+import contextlib
+
+import pytest
+import torch
+
+from trainkit_estimator import Trainer
+
+from ..terminal import screens
+from .models import Hooks, Stream, batches, new_net, quiet
+
+
+class Bar:
+    """Notes what happens to it, and draws at each `every` steps."""
+
+    def __init__(self, every=10**9):
+        self.events, self.every, self.n = [], every, 0
+
+    def __call__(self, total, unit):
+        self.total = total
+        return self
+
+    def __bool__(self):
+        raise TypeError("as tqdm does when it has no total")
+
+    def update(self, n):
+        self.n += n
+        return self.n % self.every == 0
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.events.append("pause")
+        yield
+        self.events.append("resume")
+
+    def close(self):
+        self.events.append("close")
+
+
+class Logger(list):
+    def update(self, n, **values):
+        self.append((n, values))
+
+
+def test_validation_and_nothing_else_of_the_network_runs_in_the_pause():
+    net, bar = new_net(), Bar()
+    net.register_forward_hook(lambda module, *_: bar.events.append(module.training))
+    quiet(progress=bar)(net, None, batches([4, 4]), batches([4]))
+    assert bar.events == [True, True, "pause", False, "resume"] * 2 + ["close"]
+    assert bar.n == bar.total == 4
+
+
+def test_batches_with_no_length_get_a_bar_with_no_total():
+    bar = Bar()
+    quiet(progress=bar)(new_net(), None, Stream(batches()))
+    assert (bar.total, bar.n) == (None, 10)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_an_exception_in_epoch_2_reaches_the_caller_and_closes_the_bar(error):
+    def fail(state):
+        if state.epoch == 2:
+            raise error
+
+    bar = Bar()
+    trainer = quiet(progress=bar, callbacks=[Hooks(fail)])
+    with pytest.raises(error):
+        trainer(new_net(), None, batches())
+    assert bar.events[-1] == "close"
+    assert len(trainer.history) == 1
+
+
+def test_the_default_bar_is_tqdms_and_none_is_silent(capsys):
+    quiet()(new_net(), None, batches())
+    assert capsys.readouterr() == ("", "")
+    Trainer(epochs=2)(new_net(), None, batches())
+    assert "10/10" in capsys.readouterr().err
+
+
+def test_a_terminal_ends_with_one_line_that_has_both_losses():
+    script = """
+import torch
+from trainkit_estimator import Trainer
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        wait(1)
+        return self.weight.sum() * 0 + x
+Trainer(epochs=3)(Net(1, 1), None, [torch.tensor([0.5])] * 4, [torch.tensor([0.25])])
+"""
+    ((line,),) = screens(script, columns=100)
+    assert "12/12" in line
+    assert line.endswith("epoch=3, loss=0.5, val=0.25]")
+
+
+def test_the_logger_gets_each_loss_with_its_rows():
+    logger = Logger()
+    trainer = quiet(epochs=1, logger=logger)
+    trainer(new_net(), None, batches([3, 1]), batches([2, 5]))
+    (epoch,), (first, second, validation) = trainer.history, logger
+    assert (first[0], second[0]) == (3, 1)
+    mean = (3 * first[1]["train_loss"] + second[1]["train_loss"]) / 4
+    assert mean == pytest.approx(epoch["train_loss"])
+    assert validation == (7, {"validation_loss": epoch["validation_loss"]})
+
+
+def remote_net(reads):
+    """Return a network whose loss acts as if on an accelerator, and notes each read of it."""
+
+    class Remote(torch.Tensor):
+        is_cpu = False
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ in ("item", "tolist", "cpu", "numpy", "__float__", "__bool__"):
+                reads.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    net = new_net()
+    net.register_forward_hook(lambda module, inputs, loss: loss.as_subclass(Remote))
+    return net
+
+
+@pytest.mark.parametrize(("every", "draws"), [(10**9, 0), (400, 2)])
+def test_an_accelerators_loss_is_read_only_to_draw_and_to_end_a_pass(every, draws):
+    reads, train, validation = [], batches([2] * 1100), batches()
+    remote = quiet(epochs=1, progress=Bar(every), logger=Logger())
+    remote(remote_net(reads), None, train, validation)
+    assert len(reads) == draws + 2
+    local = quiet(epochs=1)
+    local(new_net(), None, train, validation)
+    assert remote.history == local.history
+
+
+def test_a_nan_that_is_read_late_still_names_its_step():
+    data = batches()
+    data[1]["y"][0] = torch.nan
+    with pytest.raises(FloatingPointError, match="at step 2"):
+        quiet()(remote_net([]), None, data)

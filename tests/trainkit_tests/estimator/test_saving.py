@@ -1,0 +1,159 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from trainkit_estimator import Identity, SampleWindows, Standardize
+
+from .. import ROOT, run_python
+from .models import ForecastEstimator, RegressionEstimator, results, table, unlabelled
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def predictor():
+    return RegressionEstimator(norm=True).train(table())
+
+
+@pytest.fixture
+def path(predictor, tmp_path):
+    predictor.save(tmp_path / "model.pt")
+    return tmp_path / "model.pt"
+
+
+def test_a_renamed_copy_in_a_new_process_predicts_the_same(predictor, path, tmp_path):
+    shutil.copy(ROOT / "trainkit_estimator.py", tmp_path / "renamed.py")
+    models = (HERE / "models.py").read_text().replace("trainkit_estimator", "renamed")
+    (tmp_path / "models.py").write_text(models)
+    script = """
+import sys
+sys.modules["trainkit_estimator"] = None
+from models import *
+predictor = RegressionEstimator(quiet(seed=5), norm=True).load_predictor("model.pt")
+print(results(predictor, unlabelled(table())).tolist())
+"""
+    printed = run_python("-c", script, cwd=tmp_path)
+    assert json.loads(printed) == results(predictor, unlabelled(table())).tolist()
+    assert torch.load(path, weights_only=True)["version"] == 1
+
+
+def test_the_stored_sample_of_version_1_still_loads():
+    predictor = RegressionEstimator(width=1).load_predictor(HERE / "predictor_v1.pt")
+    # Its means are 1, 2, 3, its deviations 2, its weights 0.5 and its biases 0.25.
+    (guess,) = predictor.predict([{"x": [3, 4, 5]}])
+    assert guess.item() == pytest.approx(0.5 * np.tanh(3 * 0.5 + 0.25) + 0.25)
+
+
+class Learned(Identity):
+    state = None
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, state):
+        self.state = state["state"]
+
+
+class LearnedEstimator(RegressionEstimator):
+    def create_transformation(self):
+        return Learned()
+
+
+def test_numpy_values_in_a_users_state_come_back(tmp_path):
+    predictor = LearnedEstimator().train(table())
+    state = {"array": np.arange(6.0).reshape(2, 3)[:, ::-1], 3: (np.float32(0.5), None, [True])}
+    predictor.input_transform.state = state
+    predictor.save(tmp_path / "new folder" / "model.pt")
+    loaded = LearnedEstimator().load_predictor(tmp_path / "new folder" / "model.pt")
+    np.testing.assert_equal(loaded.input_transform.state, state)
+
+
+def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
+    predictor = LearnedEstimator().train(table())
+    predictor.input_transform.state = [{1, 2}]
+    with pytest.raises(TypeError, match=r"\['state'\]\[0\], a set"):
+        predictor.save(tmp_path / "model.pt")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_predictor_may_use_only_part_of_the_transformation(tmp_path):
+    class Rescaling(RegressionEstimator):
+        def create_transformation(self):
+            return Standardize("x") + Standardize("y")
+
+        def create_predictor(self, transformation, trained_network, device):
+            x, y = transformation.transformations
+            predictor = super().create_predictor(x, trained_network, device)
+            mean, std = y.mean.item(), y.std.item()
+            predictor.output_transform = lambda batch, outputs: outputs * std + mean
+            return predictor
+
+    predictor, entries = Rescaling().train(table()), unlabelled(table())
+    predictor.save(tmp_path / "model.pt")
+    loaded = Rescaling().load_predictor(tmp_path / "model.pt")
+    assert np.array_equal(results(loaded, entries), results(predictor, entries))
+
+
+def flip_a_weight(path):
+    weights = torch.load(path, weights_only=True)["network"]["layers.0.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated, damaged"),
+        (lambda path: path.write_bytes(b""), "truncated, damaged"),
+        (flip_a_weight, "truncated, damaged"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "not a saved predictor"),
+        (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a saved predictor"),
+        (
+            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 2}, path),
+            "format version 2, and this file reads version 1",
+        ),
+    ],
+)
+def test_a_damaged_or_foreign_file_is_refused_and_left_alone(path, spoil, message):
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"model.pt .*{message}"):
+        RegressionEstimator(norm=True).load_predictor(path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "other", [RegressionEstimator(), RegressionEstimator(norm=True, width=9), ForecastEstimator()]
+)
+def test_another_estimators_file_is_refused(path, other):
+    with pytest.raises(ValueError, match="saved by another estimator, or with other settings"):
+        other.load_predictor(path)
+
+
+def test_windows_of_another_length_are_refused_though_the_weights_fit(tmp_path):
+    class Longer(ForecastEstimator):
+        def create_transformation(self):
+            return SampleWindows(6, 2)
+
+    ForecastEstimator().train([{"target": np.arange(9)}]).save(tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"other settings.*'context_length': 5"):
+        Longer().load_predictor(tmp_path / "model.pt")
+
+
+def test_a_full_disk_leaves_the_last_file_whole(predictor, path):
+    resource = pytest.importorskip("resource")
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"Could not write .*model.pt.*File too large"):
+            predictor.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]

@@ -1,0 +1,289 @@
+"""The loop, against a bare torch loop."""
+
+import copy
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from trainkit_estimator import Callback, Trainer
+
+from .models import Hooks, batches, new_net, quiet, same_weights
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, 1e-3, fused=torch.__version__ >= "2.4" or None)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.05, momentum=0.9)
+
+
+def decay(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def bare_loop(
+    net, data, optimizer=adam, scheduler=None, clip_gradient=None, accumulate_batches=1, **autocast
+):
+    optimizer = optimizer(net.parameters())
+    scheduler = scheduler and scheduler(optimizer)
+    for _ in range(2):
+        for start in range(0, len(data), accumulate_batches):
+            group = data[start : start + accumulate_batches]
+            optimizer.zero_grad()
+            for batch in group:
+                with torch.autocast("cpu", torch.bfloat16, enabled=bool(autocast)):
+                    loss = net(**batch)
+                (loss.mean() / len(group)).backward()
+            if clip_gradient:
+                nn.utils.clip_grad_norm_(net.parameters(), clip_gradient)
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"optimizer": sgd},
+        {"optimizer": sgd, "scheduler": decay},
+        {"optimizer": sgd, "clip_gradient": 0.1},
+        {"optimizer": sgd, "accumulate_batches": 3, "scheduler": decay, "clip_gradient": 0.5},
+        {"autocast_dtype": torch.bfloat16},
+    ],
+    ids="+".join,
+)
+def test_weights_equal_a_bare_loops_bit_for_bit(settings):
+    ours, theirs = (new_net(dropout=0.3, norm=True) for _ in range(2))
+    torch.manual_seed(1)
+    quiet(seed=None, **settings)(ours, ["x", "y"], batches())
+    torch.manual_seed(1)
+    bare_loop(theirs, batches(), **settings)
+    assert same_weights(ours, theirs)
+    assert not same_weights(ours, new_net(dropout=0.3, norm=True))
+
+
+def test_accumulating_uneven_batches_equals_one_large_batch():
+    parts = batches([7, 1, 4])
+    whole = {name: torch.cat([part[name] for part in parts]) for name in "xy"}
+    ours, theirs = new_net(), new_net()
+    quiet(optimizer=sgd, accumulate_batches=3)(ours, None, parts)
+    quiet(optimizer=sgd)(theirs, None, [whole])
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 scaling on the CPU")
+def test_float16_scales_a_loss_whose_gradient_would_vanish():
+    net, before = new_net(), new_net()
+    net.register_forward_hook(lambda module, inputs, loss: loss * 1e-9)
+    quiet(autocast_dtype=torch.float16)(net, None, batches())
+    assert not same_weights(net, before)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda batch: (batch["x"], batch["y"]),
+        lambda batch: [batch["x"].numpy(), batch["y"].double().numpy()],
+        lambda batch: {"y": batch["y"].numpy(), "name": ["unused"], "x": batch["x"]},
+    ],
+    ids=["tuple", "numpy", "extra field"],
+)
+def test_each_form_of_batch_trains_alike(form):
+    ours, theirs = new_net(), new_net()
+    quiet()(ours, ["x", "y"], [form(batch) for batch in batches()])
+    quiet()(theirs, ["x", "y"], batches())
+    assert same_weights(ours, theirs)
+
+
+def test_fields_with_other_names_than_the_parameters_go_by_position():
+    ours, theirs = new_net(), new_net()
+    quiet()(ours, ["a", "b"], [{"b": batch["y"], "a": batch["x"]} for batch in batches()])
+    quiet()(theirs, None, batches())
+    assert same_weights(ours, theirs)
+
+
+def test_the_first_element_of_an_output_is_the_loss():
+    ours, theirs = new_net(), new_net()
+    ours.register_forward_hook(lambda module, inputs, loss: (loss, "extra"))
+    for net in ours, theirs:
+        quiet()(net, None, batches())
+    assert same_weights(ours, theirs)
+
+
+def test_history_weighs_batches_by_rows_and_holds_the_latest_run():
+    net, train, validation = new_net(), batches([7, 1]), batches([2, 5], seed=1)
+    trainer = quiet(learning_rate=0)
+    trainer(net, None, train)
+    trainer(net, None, train, validation)
+    expected = [torch.cat([net(**b) for b in data]).mean().item() for data in (train, validation)]
+    losses = dict(zip(["train_loss", "validation_loss"], expected))
+    assert trainer.history == [pytest.approx({"epoch": epoch, **losses}) for epoch in (1, 2)]
+
+
+class Scripted(nn.Module):
+    """Its validation losses are those given, and its weight counts the steps."""
+
+    def __init__(self, losses):
+        super().__init__()
+        self.losses, self.weight = iter(losses), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return -self.weight if self.training else torch.tensor(float(next(self.losses)))
+
+
+@pytest.mark.parametrize(("patience", "epochs", "best"), [(1, 3, 2), (2, 4, 2), (3, 7, 5)])
+def test_patience_stops_the_run_and_the_best_weights_come_back(patience, epochs, best):
+    net, data = Scripted([5, 3, 3, 4, 1, 2, 2]), [torch.zeros(1)]
+    trainer = quiet(epochs=7, patience=patience, optimizer=lambda p: torch.optim.SGD(p, 1))
+    trainer(net, None, data, data)
+    assert (len(trainer.history), net.weight.item()) == (epochs, best)
+
+
+def test_each_submodule_keeps_its_mode_and_a_frozen_batchnorm_its_statistics():
+    net = new_net(norm=True, dropout=0.5)
+    frozen = copy.deepcopy(net.layers[1].eval())
+    modes, seen = [module.training for module in net.modules()], set()
+    net.layers[3].register_forward_hook(
+        lambda module, *_: seen.add((module.training, torch.is_grad_enabled()))
+    )
+    quiet()(net, None, batches(), batches())
+    assert [module.training for module in net.modules()] == modes
+    assert torch.equal(net.layers[1].running_mean, frozen.running_mean)
+    assert seen == {(True, True), (False, False)}
+
+
+def test_a_seed_fixes_dropout_and_leaves_the_global_rngs_alone():
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    def seed_all(seed):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+
+    nets, inside = [new_net(dropout=0.5) for _ in range(3)], []
+    for outer, (seed, net) in enumerate(zip([7, 7, 8], nets)):
+        seed_all(outer)
+        quiet(seed=seed, callbacks=[Hooks(epoch=lambda _: inside.append(draws()))])(
+            net, None, batches()
+        )
+        after = draws()
+        seed_all(outer)
+        assert after == draws()
+    assert same_weights(nets[0], nets[1])
+    assert not same_weights(nets[0], nets[2])
+    assert inside[:2] == inside[2:4]
+    assert len(set(np.ravel(inside))) == 12
+
+
+def test_callbacks_see_each_step_and_epoch():
+    seen = []
+    hooks = Hooks(
+        lambda state: seen.append((state.epoch, state.step, state.loss.requires_grad)),
+        lambda state: seen.append(sorted(state.history[-1])),
+    )
+    quiet(callbacks=[Callback(), hooks])(new_net(), None, batches([4, 4]), batches())
+    end = ["epoch", "train_loss", "validation_loss"]
+    assert seen == [(1, 1, False), (1, 2, False), end, (2, 3, False), (2, 4, False), end]
+
+
+@pytest.mark.parametrize(("hook", "epochs", "steps"), [("step", 2, 7), ("epoch", 2, 10)])
+def test_a_callback_can_stop_the_run(hook, epochs, steps):
+    seen = []
+    stop = Hooks(**{hook: lambda state: state.step >= 7})
+    trainer = quiet(epochs=9, callbacks=[stop, Hooks(seen.append)])
+    trainer(new_net(), None, batches())
+    assert (len(trainer.history), len(seen)) == (epochs, steps)
+
+
+def test_each_epoch_is_announced_to_the_loader():
+    class Loader(list):
+        def set_epoch(self, epoch):
+            epochs.append(epoch)
+
+    epochs = []
+    quiet(epochs=3)(new_net(), None, Loader(batches()))
+    assert epochs == [0, 1, 2]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_loss_that_is_not_finite_names_its_step_and_spoils_no_weight(bad):
+    net, data = new_net(), batches()
+    data[2]["y"][0] = bad
+    with pytest.raises(FloatingPointError, match=f"{bad} at step 3"):
+        quiet()(net, None, data)
+    assert all(parameter.isfinite().all() for parameter in net.parameters())
+
+
+def test_a_missing_field_lists_those_there_are():
+    with pytest.raises(ValueError, match=r"needs \['x'\].*\['input', 'y'\]"):
+        quiet()(new_net(), None, [{"input": torch.ones(1, 3), "y": torch.ones(1, 1)}])
+
+
+@pytest.mark.filterwarnings("ignore:Lazy")
+def test_a_lazy_network_trains():
+    net = new_net()
+    net.layers[0] = nn.LazyLinear(8)
+    trainer = quiet(epochs=5, learning_rate=0.05)
+    trainer(net, None, batches())
+    assert trainer.history[-1]["train_loss"] < trainer.history[0]["train_loss"] / 2
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "error", "message"),
+    [
+        ([], None, ValueError, "train_iter gave no batches"),
+        (batches(), [], ValueError, "validation_iter gave no batches"),
+        (iter(batches()), None, TypeError, "train_iter is a list_iterator.*only once"),
+        (batches(), (b for b in batches()), TypeError, "validation_iter is a generator"),
+        (batches()[0], None, TypeError, "train_iter must be a collection"),
+    ],
+)
+def test_batches_that_cannot_fill_each_epoch_are_refused(train, validation, error, message):
+    with pytest.raises(error, match=message):
+        quiet()(new_net(), None, train, validation)
+
+
+def test_patience_without_validation_is_refused():
+    with pytest.raises(ValueError, match="patience=2 needs validation"):
+        quiet(patience=2)(new_net(), None, batches())
+
+
+class Misspelt(Callback):
+    def on_epoch_ends(self, state):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("epochs", 0),
+        ("epochs", 2.5),
+        ("batch_size", True),
+        ("num_batches_per_epoch", -1),
+        ("learning_rate", math.nan),
+        ("learning_rate", "1e-3"),
+        ("device", "gpu"),
+        ("seed", -1),
+        ("optimizer", sgd(new_net().parameters())),
+        ("scheduler", "cosine"),
+        ("clip_gradient", 0),
+        ("accumulate_batches", 0),
+        ("autocast_dtype", torch.int8),
+        ("patience", 0),
+        ("callbacks", Misspelt),
+        ("callbacks", Misspelt()),
+        ("callbacks", print),
+        ("progress", True),
+        ("logger", print),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_setting_is_named_with_its_value(name, value):
+    with pytest.raises((TypeError, ValueError), match=name) as caught:
+        Trainer(**{name: value})
+    assert repr(value) in str(caught.value)

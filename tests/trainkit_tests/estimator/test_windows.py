@@ -1,0 +1,165 @@
+"""`SampleWindows`, against cutting one window at a time with lists."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainkit_estimator import (
+    AdhocTransform,
+    Identity,
+    InferenceDataLoader,
+    SampleWindows,
+    TrainDataLoader,
+)
+
+from .models import ForecastEstimator, Stream
+
+FIELDS = "past_target", "past_observed", "future_target", "future_observed"
+
+
+def window(series, cut, past, future):
+    steps = [
+        series[t] if 0 <= t < len(series) else math.nan for t in range(cut - past, cut + future)
+    ]
+    values = [0 if math.isnan(step) else step for step in steps]
+    seen = [not math.isnan(step) for step in steps]
+    return [values[:past], seen[:past], values[past:], seen[past:]]
+
+
+def rows(loader, fields=FIELDS):
+    return [
+        [batch[name][row].tolist() for name in fields]
+        for batch in loader
+        for row in range(len(batch["past_target"]))
+    ]
+
+
+def validation_loader(data, transformation):
+    class Estimator(ForecastEstimator):
+        def create_transformation(self):
+            return transformation
+
+    given = {}
+    Estimator(given.update).train(data, data)
+    return given["validation_iter"]
+
+
+series = st.lists(st.integers(1, 99).map(float) | st.just(math.nan), min_size=1, max_size=12)
+collections = st.lists(series.filter(lambda s: not np.isnan(s).all()), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    collections,
+    st.integers(1, 6),
+    st.integers(1, 4),
+    st.sampled_from([list, Stream]),
+    st.booleans(),
+)
+def test_each_cut_equals_a_window_cut_by_hand(collection, past, future, kind, has_later_step):
+    data = kind([{"target": values, "id": i} for i, values in enumerate(collection)])
+    transform = SampleWindows(past, future)
+    transform = transform + Identity() if has_later_step else transform
+
+    predicted = rows(InferenceDataLoader(data, transform, 3, None), FIELDS[:2])
+    assert predicted == [window(s, len(s), past, future)[:2] for s in collection]
+
+    validated = rows(validation_loader(data, transform))
+    assert validated == [window(s, max(len(s) - future, 1), past, future) for s in collection]
+
+    for *drawn, index in rows(TrainDataLoader(data, transform, 5, None, 2), [*FIELDS, "id"]):
+        values = collection[index]
+        possible = [window(values, cut, past, future) for cut in range(1, len(values) + 1)]
+        useful = [cut for cut in possible if any(cut[1]) and any(cut[3])]
+        assert drawn in (useful or possible)
+
+
+@pytest.mark.parametrize(("min_future", "last"), [(None, 7), (1, 9)])
+def test_training_draws_each_allowed_cut_about_equally(min_future, last):
+    torch.manual_seed(0)
+    transform = SampleWindows(4, 3, min_future=min_future)
+    (batch,) = TrainDataLoader([{"target": np.arange(10)}], transform, 9000, None, 1)
+    cuts, counts = batch["future_target"][:, 0].unique(return_counts=True)
+    assert cuts.tolist() == list(range(1, last + 1))
+    assert counts.max() < 1.25 * counts.min()
+
+
+def test_several_variables_are_observed_one_by_one():
+    (cut,) = SampleWindows(3, 1)([{"target": [[1, np.nan], [3, 4]]}], False)
+    assert cut["past_target"].tolist() == [[0, 0], [1, 0], [3, 4]]
+    assert cut["past_observed"].tolist() == [[0, 0], [1, 0], [1, 1]]
+
+
+def test_covariates_are_cut_alike_and_other_fields_carried():
+    entry = {"target": np.arange(6.0), "day": np.arange(8), "name": "a", "size": [2.5]}
+    transform = SampleWindows(3, 2, covariates=["day"])
+    (batch,) = TrainDataLoader([entry], transform, 20, None, 1)
+    for side in "past", "future":
+        assert batch[f"{side}_day"].tolist() == batch[f"{side}_target"].tolist()
+    assert (batch["name"], batch["size"].tolist()) == (["a"] * 20, [[2.5]] * 20)
+    (batch,) = InferenceDataLoader([entry], transform, 1, None)
+    assert (batch["past_day"].tolist(), batch["future_day"].tolist()) == ([[3, 4, 5]], [[6, 7]])
+    assert batch["future_day"].dtype == torch.int64
+    assert "future_target" not in batch
+
+
+def test_a_covariate_that_does_not_reach_the_forecast_is_an_error():
+    transform = SampleWindows(3, 2, covariates=["day"])
+    with pytest.raises(ValueError, match=r"'day' of entry 0 has shape \(6,\).*at least 8 steps"):
+        list(transform([{"target": np.arange(6), "day": np.arange(6)}], False))
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ([np.nan, np.nan], "has nothing observed"),
+        ([], "has nothing observed"),
+        (np.ma.masked_all(3), "has nothing observed"),
+        ([1, np.inf], "holds inf"),
+        ([1, 1e300], "holds inf, or a value too large for float32"),
+        ([[1, 2]], r"has shape \(1, 2\)"),
+        (3.0, r"has shape \(\)"),
+        (["a"], "must hold real numbers"),
+    ],
+)
+def test_an_unusable_target_is_named(kind, target, message):
+    data = [{"target": [1, 2, 3], "item_id": "good"}] * 5 + [{"target": target, "item_id": "bad"}]
+    expected = r"'target' of entry 5 \('bad'\) " + message
+    with pytest.raises(ValueError, match=expected):
+        ForecastEstimator().train(kind(data))
+    with pytest.raises(ValueError, match=expected):
+        list(ForecastEstimator().train(data[:1]).predict(kind(data)))
+
+
+def test_steps_before_the_windows_run_once_and_steps_after_on_each_window():
+    before, after = [], []
+    transform = (
+        AdhocTransform(lambda entry: before.append(1) or entry)
+        + SampleWindows(2, 1)
+        + AdhocTransform(lambda entry: after.append(entry["past_target"].shape) or entry)
+    )
+    loader = TrainDataLoader([{"target": np.arange(9)}] * 50, transform, 4, None, 3)
+    assert len([*loader, *loader]) == 6
+    assert (len(before), after) == (50, [(2,)] * 24)
+
+
+def test_other_steps_see_that_validation_is_not_training():
+    class Flag(Identity):
+        def __call__(self, entries, is_train):
+            return ({**entry, "flags": [*entry.get("flags", []), is_train]} for entry in entries)
+
+    (batch,) = validation_loader([{"target": [1, 2, 3]}], Flag() + SampleWindows(2, 1) + Flag())
+    assert (batch["flags"].tolist(), batch["future_target"].tolist()) == ([[False, False]], [[3]])
+
+
+def test_changing_a_batch_does_not_change_the_next():
+    loader = TrainDataLoader([{"target": [1, 2], "size": [3.0]}], SampleWindows(1, 1), 1, None, 3)
+    for batch in loader:
+        assert [value.item() for value in batch.values()] == [3, 1, 2, 1, 1]
+        for value in batch.values():
+            value.zero_()
