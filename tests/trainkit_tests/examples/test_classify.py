@@ -1,0 +1,8 @@
+import re
+
+from .. import ROOT, run_python
+
+
+def test_digits_are_read_to_96_percent():
+    printed = run_python(ROOT / "examples/classify.py")
+    assert float(re.search(r"([\d.]+)%", printed)[1]) >= 96
