@@ -23,7 +23,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import numbers
+import operator
 import re
 import threading
 import time
@@ -309,9 +311,10 @@ class _Stopwatch:
         self._point_at(lambda: reading)
 
     def start(self) -> None:
-        wall, lag = self.wall, self.lag()
-        self._lag, self._stopped_at = lag, None
-        self._point_at(lambda: wall() - lag)
+        self._lag, self._stopped_at = self.lag(), None
+        # `lambda: wall() - lag`, with no Python frame.
+        now = itertools.starmap(self.wall, itertools.repeat(()))
+        self._point_at(map(operator.sub, now, itertools.repeat(self._lag)).__next__)
 
     def _point_at(self, function: Callable[[], float]) -> None:
         self.read.__setstate__((function, (), {}, None))  # type: ignore[attr-defined]
