@@ -1,6 +1,6 @@
 # Each target builds the environment that it needs. PYTHON chooses the interpreter for that.
 PYTHON ?= python3
-export PYTHONPATH := $(CURDIR)
+export PYTHONPATH := $(CURDIR):$(CURDIR)/examples
 
 .PHONY: demo test peers lint bench accuracy
 
@@ -23,7 +23,7 @@ bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/estimator.py
 
 accuracy: .venv/stamp
-	.venv/bin/python benchmarks/accuracy.py
+	.venv/bin/python benchmarks/accuracy.py $(ARGS)
 
 .venv/stamp: tests/requirements.txt
 .venv-bench/stamp: benchmarks/requirements.txt
