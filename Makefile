@@ -20,6 +20,7 @@ lint: .venv/stamp
 
 bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/progress.py
+	.venv-bench/bin/python benchmarks/metrics.py
 	.venv-bench/bin/python benchmarks/estimator.py
 
 accuracy: .venv/stamp

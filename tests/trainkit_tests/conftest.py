@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from . import ROOT
+from . import ROOT, child_environment
 
 
 def pytest_ignore_collect(config):
@@ -18,3 +18,21 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             give_up = pytest.fail if os.environ.get("TRAINKIT_REQUIRE_GPU") == "1" else pytest.skip
             give_up("needs a CUDA device")
+
+
+@pytest.fixture
+def run_cell(tmp_path):
+    """A function that runs code in a real IPython kernel, and returns its status and messages."""
+    pytest.importorskip("ipywidgets")
+    manager = pytest.importorskip("jupyter_client.manager")
+    environment = {**child_environment(), "IPYTHONDIR": str(tmp_path)}
+    kernel, client = manager.start_new_kernel(env=environment)
+
+    def run(code):
+        messages = []
+        reply = client.execute_interactive(code, output_hook=messages.append, timeout=60)
+        return reply["content"]["status"], messages
+
+    yield run
+    client.stop_channels()
+    kernel.shutdown_kernel(now=True)

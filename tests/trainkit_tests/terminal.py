@@ -12,9 +12,9 @@ from . import child_environment
 
 _MARK = b"\x00"
 _PRELUDE = """
-import os, sys, tqdm.std
+import os, sys, time, tqdm.std
 now = 1000.0
-tqdm.std.time = lambda: now
+tqdm.std.time = time.perf_counter = lambda: now
 def wait(seconds):
     global now
     now += seconds
@@ -25,9 +25,8 @@ def look():
 """
 
 
-def screens(script, columns=80):
-    """Return the screen's lines at each `look()` and at the end. `wait(s)` moves tqdm's clock."""
-    pyte = pytest.importorskip("pyte")
+def raw_output(script, columns):
+    """Return the bytes that the terminal gets. In the script, `wait(s)` moves the clock."""
     fcntl, termios = pytest.importorskip("fcntl"), pytest.importorskip("termios")
     master, slave = os.openpty()
     fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
@@ -40,9 +39,15 @@ def screens(script, columns=80):
                 output += chunk
     os.close(master)
     assert process.returncode == 0, output.decode()
+    return output
+
+
+def screens(script, columns=80):
+    """Return the screen's lines at each `look()` in the script, and at the end."""
+    pyte = pytest.importorskip("pyte")
     screen = pyte.Screen(columns, 24)
     stream, seen = pyte.ByteStream(screen), []
-    for part in output.split(_MARK):
+    for part in raw_output(script, columns).split(_MARK):
         stream.feed(part)
         seen.append([line.rstrip() for line in screen.display if line.strip()])
     return seen

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .. import child_environment
+from ..notebook import printed, widget_changes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:jupyter_client")
 
@@ -18,32 +18,6 @@ with PauseAwareTqdm(range(10), desc="train", log_interval=2) as bar:
             with bar.paused():
                 now += 60
 """
-
-
-@pytest.fixture
-def run_cell(tmp_path):
-    pytest.importorskip("ipywidgets")
-    manager = pytest.importorskip("jupyter_client.manager")
-    environment = {**child_environment(), "IPYTHONDIR": str(tmp_path)}
-    kernel, client = manager.start_new_kernel(env=environment)
-
-    def run(code):
-        messages = []
-        reply = client.execute_interactive(code, output_hook=messages.append, timeout=60)
-        return reply["content"]["status"], messages
-
-    yield run
-    client.stop_channels()
-    kernel.shutdown_kernel(now=True)
-
-
-def widget_changes(messages, key):
-    states = [m["content"]["data"]["state"] for m in messages if m["msg_type"] == "comm_msg"]
-    return [str(state[key]).replace("\u2007", " ") for state in states if key in state]
-
-
-def printed(messages):
-    return "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
 
 
 def test_the_widget_shows_the_pause_and_leaves_it_out(run_cell):

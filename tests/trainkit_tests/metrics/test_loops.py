@@ -1,0 +1,176 @@
+"""`log_every`, on a virtual clock, into files."""
+
+import contextlib
+import re
+import sys
+import time
+import types
+
+import pytest
+
+from trainkit_metrics import MetricLogger, SmoothedValue
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return lambda seconds: now.append(now.pop() + seconds)
+
+
+class Bar:
+    def __init__(self):
+        self.events = []
+
+    def __call__(self, **options):
+        return self
+
+    def update(self, n):
+        self.events.append(n)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.events.append("pause")
+        yield
+        self.events.append("resume")
+
+    def close(self):
+        self.events.append("close")
+
+
+def test_a_loop_in_torchvisions_style(wait, capsys):
+    metric_logger = MetricLogger(delimiter="  ")
+    metric_logger.add_meter("lr", SmoothedValue(window_size=1, fmt="{value}"))
+    metric_logger.add_meter("img/s", SmoothedValue(10, "{value:.0f}"))
+    for i, loss in enumerate(metric_logger.log_every(range(25), 10, "Epoch: [0]")):
+        wait(2)
+        metric_logger.update(loss=loss, lr=0.1)
+        metric_logger.meters["acc1"].update(50.0, n=32)
+        metric_logger.meters["img/s"].update(i)
+    metric_logger.synchronize_between_processes()
+    out, err = capsys.readouterr()
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert [line[:18] for line in lines[:3]] == [f"Epoch: [0] [{i}/25]" for i in (" 0", 10, 20)]
+    assert lines[1][19:] == (
+        "eta: 00:28 lr: 0.1 img/s: 10 loss: 5.000 acc1: 50.000 iter: 2.000 s data: 0.000 s"
+    )
+    assert lines[3:] == [
+        "Epoch: [0] lr: 0.1 img/s: 24 loss: 12.000 acc1: 50.000 total time: 50.000 s"
+    ]
+    assert (f"{metric_logger.acc1.global_avg:.3f}", err) == ("50.000", "")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda logger: logger.log_every("abc", 2, header="Test:"),
+        lambda logger: logger.log_every("abc", print_freq=2, header="Test:"),
+        lambda logger: logger.log_every(iterable="abc", header="Test:", print_freq=2, tqdm=False),
+    ],
+)
+def test_each_spelling_of_torchvisions_call_works(call, capsys):
+    assert list(call(MetricLogger())) == ["a", "b", "c"]
+    assert [line[:11] for line in capsys.readouterr().out.splitlines()] == [
+        *("Test: [0/3]", "Test: [2/3]", "Test:  tota")
+    ]
+
+
+def test_a_loop_in_trojanzoos_style(wait, capsys):
+    def loader():
+        for size in 3, 1:
+            wait(10)
+            yield size
+
+    logger = MetricLogger(meter_length=16, indent=4)
+    logger.create_meters(loss=None, top1="{global_avg:.1f}")
+    for epoch in range(2):
+        logger.reset()
+        for size in logger.log_every(loader(), f"Epoch {epoch}", False, "Batch", verbose=2):
+            wait(25)
+            logger.update(n=size, loss=size + epoch).update_list(top1=[100.0] * size)
+    out, err = capsys.readouterr()
+    assert out.splitlines()[1] == (
+        "    Epoch 1  loss: 3.500     top1: 100.0     iter: 35.000 s  data: 10.000 s  "
+        "total time: 01:10"
+    )
+    assert (err, logger.iter_time.count, logger.memory.count) == ("", 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("items", "counts"),
+    [(range(10), ["[ 3/10]", "[ 6/10]", "[ 9/10]"]), (iter(range(10)), ["[3]", "[6]", "[9]"])],
+)
+def test_a_file_gets_a_plain_line_every_30_seconds(items, counts, wait, capsys):
+    logger = MetricLogger(indent=2)
+    for _ in logger.log_every(items, "Train", verbose=0):
+        wait(10)
+        logger.update(loss=1.0)
+    out, err = capsys.readouterr()
+    assert [line[: 8 + len(counts[0])] for line in err.splitlines()] == [
+        f"  Train {count}" for count in counts
+    ]
+    assert (err.count("loss: 1.000\n"), out) == (3, "")
+    assert not {"\r", "\x1b"} & set(err)
+
+
+def test_a_pause_is_left_out_of_the_timings_and_reaches_the_bar(wait, capsys):
+    logger, bar = MetricLogger(), Bar()
+    for _ in logger.log_every(range(2), progress=bar):
+        wait(1)
+        with contextlib.suppress(OSError), logger.paused():
+            wait(60)
+            with logger.paused():
+                wait(60)
+    assert (list(logger.iter_time.deque), capsys.readouterr().out) == (
+        [1, 1],
+        "total time: 2.000 s\n",
+    )
+    assert bar.events == ["pause", "pause", "resume", "resume", 1] * 2 + ["close"]
+
+
+def test_items_taken_inside_a_pause_give_no_negative_time(wait):
+    logger = MetricLogger()
+    loop = logger.log_every(range(3), verbose=0)
+    next(loop)
+    with logger.paused():
+        wait(60)
+        next(loop)
+    list(loop)
+    assert list(logger.iter_time.deque) == [0, 0, 0]
+
+
+def test_a_loop_inside_another_keeps_its_own_timings(wait):
+    logger = MetricLogger()
+    for _ in logger.log_every(range(2), verbose=0):
+        wait(1)
+        with logger.paused():
+            for _ in logger.log_every(range(3), verbose=0):
+                wait(5)
+        assert list(logger.iter_time.deque) == [5, 5, 5]
+    assert list(logger.iter_time.deque) == [1, 1]
+
+
+def test_leaving_early_closes_the_bar_and_prints_no_summary(capsys):
+    logger, bar = MetricLogger(), Bar()
+    for _ in logger.log_every(range(9), progress=bar):
+        break
+    with pytest.raises(ZeroDivisionError):
+        [1 / item for item in logger.log_every([1, 0], progress=bar)].clear()
+    with logger.paused():
+        assert bar.events == ["close", 1, "close"]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_timings_stay_bounded():
+    logger = MetricLogger()
+    assert sum(logger.log_every(range(1000), verbose=0)) == 499500
+    assert (logger.iter_time.count, len(logger.iter_time.deque)) == (1000, 100)
+
+
+@pytest.mark.parametrize(("in_use", "field"), [(False, ""), (True, "max mem: 3 MB")])
+def test_memory_is_read_only_if_cuda_is_in_use(in_use, field, monkeypatch, capsys):
+    peak = {"max_memory_allocated": lambda: 3 * 2**20} if in_use else {}
+    cuda = types.SimpleNamespace(is_initialized=lambda: in_use, **peak)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
+    list(MetricLogger().log_every([0], verbose=3))
+    assert "".join(re.findall("max mem: .* MB", capsys.readouterr().out)) == field

@@ -1,0 +1,181 @@
+"""The numbers, against `statistics` and `math.fsum`."""
+
+import copy
+import itertools
+import json
+import math
+import pickle
+import statistics
+import tracemalloc
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainkit_metrics import MetricLogger, SmoothedValue
+
+from .oracle import assert_statistics, histories
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(histories, st.sampled_from([None, 1, 4, 300]), st.booleans(), st.booleans())
+def test_each_statistic_is_right_after_any_history(history, window, skip, through_logger):
+    logger = MetricLogger().add_meter("x", SmoothedValue(window, skip_nonfinite=skip))
+    given_so_far = []
+    for action in history:
+        if action == "reset":
+            logger.reset()
+            given_so_far.clear()
+        elif action == "read":
+            assert_statistics(logger.x, given_so_far, window, skip)
+        elif action == "round trip":
+            state, logger = json.dumps(logger.state_dict()), MetricLogger()
+            logger.load_state_dict(json.loads(state))
+        else:
+            value, n, times = action
+            for _ in range(times):
+                logger.update(n, x=value) if through_logger else logger.x.update(value, n)
+            given_so_far += [(value, n)] * times
+    assert_statistics(logger.x, given_so_far, window, skip)
+
+
+def test_an_empty_meter_is_all_zero():
+    meter = SmoothedValue(fmt="{count} {total} {global_avg} {median} {avg} {min} {max} {value}")
+    assert str(meter) == "0" + " 0.0" * 7
+
+
+def test_the_median_of_an_even_number_is_between_the_middle_two():
+    assert SmoothedValue().update_list([1, 2, 3, 4]).median == statistics.median([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("values", list(itertools.permutations([math.nan, 1, 2])))
+def test_nan_shows_wherever_it_comes(values):
+    meter = SmoothedValue().update_list(values)
+    assert all(map(math.isnan, [meter.median, meter.min, meter.max, meter.avg, meter.global_avg]))
+
+
+def test_a_large_value_does_not_swallow_the_small_ones_after_it():
+    meter = SmoothedValue(1)
+    for value in 1e16, *[1.0] * 99, -1e16:
+        assert meter.update(value).count
+    assert meter.total == 99
+
+
+def test_sums_beyond_float64_are_infinite_not_errors():
+    meter = SmoothedValue().update_list([1e308, 1e308])
+    assert (meter.total, meter.median, meter.nonfinite) == (math.inf, 1e308, 0)
+
+
+def test_numbers_of_any_type_become_python_floats():
+    np = pytest.importorskip("numpy")
+    values = [True, 1, Fraction(1), np.float32(1), np.float64(1), np.bool_(1), np.ones((1, 1), int)]
+    meter = SmoothedValue().update_list(values).update(1, n=np.int64(3))
+    assert [type(value) for value in meter.deque] == [float] * 8
+    assert (meter.count, type(meter.count), meter.total) == (10, int, 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords"),
+    [
+        ((2, "{avg}"), {}),
+        ((2,), {"fmt": "{avg}"}),
+        ((), {"window_size": 2, "fmt": "{avg}"}),
+        (("loss", 2, "{avg}"), {}),
+    ],
+)
+def test_both_dialects_give_a_window_and_a_format(arguments, keywords):
+    assert str(SmoothedValue(*arguments, **keywords).update_list([9, 1, 2])) == "1.5"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(12345.678, "12345.678"), (1e-4, "1.00e-04"), (-1e-9, "-1.00e-09"), (0, "0.000")],
+)
+def test_the_default_format_hides_no_value(value, text):
+    assert str(SmoothedValue(fmt=None).update(value)) == text
+
+
+def test_a_format_spec_applies_to_the_global_average():
+    meter = SmoothedValue("loss", 1, "{name}={value}").update_list([1, 2])
+    assert f"{meter} {meter:.2f}" == "loss=2.0 1.50"
+
+
+def test_a_format_computes_only_what_it_names():
+    class NoMedian(SmoothedValue):
+        median = property(lambda self: 1 / 0)
+
+    assert str(NoMedian(fmt="{max}").update(3)) == "3.0"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (("loss", None, "{mean}"), ValueError, "'loss' cannot be filled .'mean'.*may be name"),
+        (("loss", None, "{reset}"), ValueError, "'reset'"),
+        (("loss", None, "{:.3f}"), ValueError, "cannot be filled"),
+        (("loss", None, "{avg:d}"), ValueError, "Unknown format code 'd'"),
+        ((0,), ValueError, "window_size must be at least 1, got 0"),
+        (("loss", 2.5), TypeError, "window_size must be an integer, got 2.5"),
+        ((20, 30), TypeError, "two window sizes, 20 and 30"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(arguments, error, message):
+    with pytest.raises(error, match=message):
+        SmoothedValue(*arguments)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_is_equal_and_independent_even_inside_a_loop(clone):
+    logger = MetricLogger(" | ", loss="{median}")
+    for _ in logger.log_every([0], verbose=0):
+        twin, meter = clone(logger.update(loss=1.0).update(loss=2.0)), clone(logger.loss)
+    assert (twin.state_dict(), twin.delimiter) == (logger.state_dict(), " | ")
+    twin.update(loss=9.0, new=1.0)
+    meter.update(8.0)
+    assert [list(one.deque) for one in (logger.loss, twin.loss, meter)] == [
+        [1, 2],
+        [1, 2, 9],
+        [1, 2, 8],
+    ]
+
+
+def test_the_stored_sample_of_version_1_still_loads():
+    settings = {"name": "loss", "window_size": 2, "fmt": "{avg}", "skip_nonfinite": True}
+    sums = {"synchronized": [6.0, 12.0, 0.0], "since": [2.0, 8.0, 0.0]}
+    meter = {"version": 1, "settings": settings, "values": [3.0, 5.0], "nonfinite": 1, **sums}
+    logger = MetricLogger().update(loss=7.0, other=1.0)
+    held = logger.loss
+    logger.load_state_dict({"version": 1, "meters": {"loss": meter}})
+    assert (logger.as_dict(), str(held), held.count, held.nonfinite) == ({"loss": 2.5}, "4.0", 8, 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state.update(version=2), "version 2, and this MetricLogger reads version 1"),
+        (lambda state: state["meters"]["b"].update(version=2), "this SmoothedValue reads"),
+        (lambda state: state["meters"]["b"].pop("since"), "not from a SmoothedValue's"),
+        (lambda state: state.pop("meters"), "not from a MetricLogger's"),
+    ],
+)
+def test_a_bad_state_changes_no_meter(spoil, message):
+    logger, state = MetricLogger().update(a=1), MetricLogger().update(a=2, b=3).state_dict()
+    spoil(state)
+    with pytest.raises(ValueError, match=message):
+        logger.load_state_dict(state)
+    assert logger.as_dict() == {"a": 1}
+
+
+@pytest.mark.parametrize(("window", "most"), [(20, 50_000), (None, 9.5 * 50_000)])
+def test_memory_is_flat_with_a_window_and_8_bytes_a_value_without(window, most):
+    logger = MetricLogger().add_meter("x", SmoothedValue(window))
+    tracemalloc.start()
+    try:
+        for step in range(50_000):
+            logger.update(x=step / 3)
+        assert tracemalloc.get_traced_memory()[0] < most
+    finally:
+        tracemalloc.stop()

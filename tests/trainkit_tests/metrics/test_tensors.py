@@ -1,0 +1,162 @@
+"""Tensors: on the CPU, on two stand-ins for an accelerator, and on a real one."""
+
+import gc
+import io
+import weakref
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainkit_metrics import MetricLogger, SmoothedValue
+
+from .oracle import assert_statistics, histories
+
+torch = pytest.importorskip("torch")
+
+
+class Remote(torch.Tensor):
+    """Acts as if on an accelerator, and counts what would wait for one."""
+
+    is_cpu, reads = False, 0
+    waits = "item tolist cpu numpy nonzero masked_select __float__ __int__ __bool__"
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        Remote.reads += function.__name__ in cls.waits.split()
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def remote(value, dtype=None):
+    return torch.tensor(value, dtype=dtype).as_subclass(Remote)
+
+
+each_place = pytest.mark.parametrize("tensor", [torch.tensor, remote])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(histories, st.sampled_from([None, 1, 4, 300]), st.booleans(), st.randoms())
+def test_tensors_among_floats_give_the_right_statistics(history, window, skip, random):
+    meter, given_so_far = SmoothedValue(window, skip_nonfinite=skip), []
+    for action in history:
+        if isinstance(action, str):
+            assert_statistics(meter, given_so_far, window, skip)
+            continue
+        (value, n, times), reads = action, Remote.reads
+        item = random.choice([remote, remote, float])(value)
+        for _ in range(times):
+            meter.update(item, n)
+        given_so_far += [(value, n)] * times
+        assert Remote.reads == reads
+    assert_statistics(meter, given_so_far, window, skip)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("window", [None, 20])
+def test_updates_work_on_tensors_that_cannot_be_read(window, skip):
+    logger = MetricLogger().add_meter("loss", SmoothedValue(window, skip_nonfinite=skip))
+    for step in range(600):
+        logger.update(n=step % 3, loss=torch.empty(1, 1, device="meta"), lr=0.1).update(loss=1.0)
+    logger.update_list(each=torch.empty(3, device="meta"))
+    assert logger.lr.count == 600
+    with pytest.raises((NotImplementedError, RuntimeError), match="meta"):
+        str(logger.loss)
+
+
+def test_a_loop_reads_only_when_it_reports():
+    logger, reads = MetricLogger(), Remote.reads
+    for _ in logger.log_every(range(1000), 500):
+        logger.update(loss=remote(1.0))
+    assert Remote.reads - reads == 3
+
+
+def test_with_a_window_the_device_holds_a_bounded_amount():
+    meter = SmoothedValue(20)
+    for _ in range(5000):
+        meter.update(remote(1.0))
+    gc.collect()
+    held = [item.untyped_storage().nbytes() for item in gc.get_objects() if type(item) is Remote]
+    assert len(held) < 300
+    assert sum(held) < 5000
+    assert meter.count == 5000
+
+
+@each_place
+def test_a_value_is_copied_and_its_graph_let_go(tensor):
+    leaf = tensor(1.0, dtype=torch.float64).requires_grad_()
+    loss, watcher = leaf * 2, weakref.ref(leaf)
+    meter = SmoothedValue().update(loss)
+    loss.detach().zero_()
+    del leaf, loss
+    assert watcher() is None
+    assert meter.value == 2
+
+
+@each_place
+def test_narrow_and_mixed_types_are_not_rounded(tensor):
+    for value, dtype in (1, torch.bfloat16), (100, torch.float16):
+        assert SmoothedValue().update_list([tensor(value, dtype=dtype)] * 1000).global_avg == value
+    mixed = [tensor(1, dtype=torch.float16), tensor(2**40 + 1), tensor(True), 0.1]
+    assert list(SmoothedValue().update_list(mixed).deque) == [1, 2**40 + 1, 1, 0.1]
+
+
+def test_a_device_with_no_float64_is_not_asked_for_it():
+    class Apple(Remote):
+        device = torch.device("mps")
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            assert result is not torch.float64
+            assert function.__name__ == "__get__" or getattr(result, "dtype", 0) != torch.float64
+            return result
+
+    value = torch.tensor(100, dtype=torch.float16).as_subclass(Apple)
+    assert SmoothedValue(5).update_list([value] * 1000).total == 100_000
+
+
+@each_place
+@pytest.mark.parametrize(
+    ("value", "message"), [([1.0, 2.0], r"shape \(2,\)"), ([], r"shape \(0,\)"), (1j, "real")]
+)
+def test_a_tensor_that_is_not_one_real_number_changes_no_meter(tensor, value, message):
+    logger = MetricLogger()
+    with pytest.raises((TypeError, ValueError), match=f"'b' .*{message}"):
+        logger.update(a=tensor(1.0), b=tensor(value))
+    assert logger.meters == {}
+
+
+def test_state_loads_with_weights_only():
+    logger, file = MetricLogger().update(n=torch.tensor(3), loss=remote(2.0)), io.BytesIO()
+    torch.save(logger.state_dict(), file)
+    file.seek(0)
+    assert torch.load(file, weights_only=True) == logger.state_dict()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_update_does_not_wait_for_a_real_gpu(skip):
+    logger = MetricLogger().add_meter("loss", SmoothedValue(20, skip_nonfinite=skip))
+    loss = torch.ones((), device="cuda", dtype=torch.float16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in range(600):
+            logger.update(n=1 + step % 2, loss=loss).update(loss=1.0)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            loss.item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (logger.loss.count, logger.loss.global_avg, logger.loss.median) == (1500, 1, 1)
+
+
+@pytest.mark.gpu
+def test_meters_synchronise_over_nccl(tmp_path):
+    store = (tmp_path / "store").as_uri()
+    torch.distributed.init_process_group("nccl", init_method=store, rank=0, world_size=1)
+    try:
+        logger = MetricLogger().update(loss=torch.tensor(2.0, device="cuda"))
+        logger.synchronize_between_processes()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert logger.as_dict() == {"loss": 2}

@@ -1,0 +1,82 @@
+"""What a person sees."""
+
+import pytest
+
+from ..notebook import printed, widget_changes
+from ..terminal import raw_output, screens
+
+SCRIPT = """
+from trainkit_metrics import MetricLogger
+logger = MetricLogger(delimiter={delimiter!r}, indent=2)
+for step in logger.log_every(range(10), "Epoch 1", tqdm_header="It"):
+    if step == 4:
+        look()
+    wait(1)
+    logger.update(loss=0.5, accuracy=12345.678, lr=1e-4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("columns", "delimiter", "meters"),
+    [
+        (40, "", "loss: 0.500"),
+        (60, "\t", "loss: 0.500  accuracy: 12345.678"),
+        (72, "", "loss: 0.500  accuracy: 12345.678  lr: 1.00e-04"),
+        (80, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
+        (200, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
+    ],
+)
+def test_the_live_line_has_the_whole_meters_that_fit(columns, delimiter, meters):
+    during, after = screens(SCRIPT.format(delimiter=delimiter), columns)
+    assert during == [f"  It 4/10, {meters} [00:04<00:06]"]
+    assert after[0].startswith("  Epoch 1 ")
+    summary = "Epoch 1 loss: 0.500 accuracy: 12345.678 lr: 1.00e-04 total time: 10.000 s"
+    assert "".join("".join(after).split()) == summary.replace(" ", "")
+
+
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_names_are_coloured_unless_no_color_is_set(no_colour, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", no_colour)
+    monkeypatch.setenv("TERM", "xterm")
+    output = raw_output(SCRIPT.format(delimiter="") + "print(repr(str(logger)))", 200)
+    live, summary = output.split(b"Epoch 1")
+    assert [b"\x1b[32mloss\x1b[0m" in part for part in (live, summary)] == [not no_colour] * 2
+    assert b"'loss: 0.500 " in output
+
+
+def test_an_inner_loops_summary_does_not_spoil_the_outer_line():
+    script = """
+from trainkit_metrics import MetricLogger
+logger = MetricLogger()
+for step in logger.log_every(iter(range(2)), "Outer", verbose=0):
+    wait(1)
+    for _ in logger.log_every(range(2), "Inner"):
+        wait(1)
+    look()
+"""
+    _, second, _ = screens(script)
+    assert second == ["Inner  total time: 2.000 s"] * 2 + ["Iter 1 [00:06]"]
+
+
+def test_a_bar_that_can_pause_shows_only_the_work():
+    pytest.importorskip("trainkit_progress")
+    script = """
+from trainkit_metrics import MetricLogger
+from trainkit_progress import PauseAwareTqdm
+logger = MetricLogger()
+for step in logger.log_every(range(4), progress=PauseAwareTqdm):
+    look()
+    wait(1)
+    with logger.paused():
+        wait(60)
+"""
+    assert screens(script)[3] == ["Iter 3/4 [00:03<00:01]"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:jupyter_client")
+def test_a_notebook_gets_a_live_widget_and_a_plain_summary(run_cell):
+    clock = "import time; look, wait = int, lambda seconds: time.sleep(0.03)"
+    status, messages = run_cell(clock + SCRIPT.format(delimiter=""))
+    assert status == "ok"
+    assert any("/10, loss: 0.500 " in text for text in widget_changes(messages, "value"))
+    assert printed(messages).startswith("  Epoch 1  loss: 0.500 ")
