@@ -12,6 +12,7 @@ test: .venv/stamp
 
 peers: .venv/stamp
 	.venv/bin/python tests/peers/run_tqdm.py
+	.venv/bin/python tests/peers/run_pymca.py
 
 lint: .venv/stamp
 	.venv/bin/ruff check .
@@ -21,6 +22,7 @@ lint: .venv/stamp
 bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/progress.py
 	.venv-bench/bin/python benchmarks/metrics.py
+	.venv-bench/bin/python benchmarks/chunks.py
 	.venv-bench/bin/python benchmarks/estimator.py
 
 accuracy: .venv/stamp

@@ -23,13 +23,14 @@ def race(contenders, rounds=15):
     return times
 
 
-def report(title, times, items, goal):
+def report(title, times, items, goal, unit="µs"):
     """Print the median time for an item, and the median of each round's ratio to the first row."""
     print(f"\n{title}\n  goal: {goal}")
     reference = next(iter(times.values()))
     for name, own in times.items():
         ratio = statistics.median(a / b for a, b in zip(own, reference))
-        print(f"  {name:<40}{statistics.median(own) / items * 1e6:>12.3f} µs{ratio:>10.2f}x")
+        each = statistics.median(own) / items * {"s": 1, "µs": 1e6}[unit]
+        print(f"  {name:<40}{each:>12.3f} {unit:<2}{ratio:>10.2f}x", flush=True)
 
 
 def peak_megabytes(script, *arguments):

@@ -1,0 +1,169 @@
+"""Views and `map_chunks` against numpy indexing, over random arrays, storage and settings."""
+
+import types
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainkit_chunks import MaskedView, map_chunks
+
+from .storage import KINDS, Counted, contents, ramp, stored
+
+pytestmark = pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
+
+
+def quick(examples):
+    return settings(derandomize=True, database=None, deadline=None, max_examples=examples)
+
+
+@st.composite
+def cases(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    shape = tuple(rng.integers(1, 8, rng.choice([1, 2, 2, 3, 3, 3, 4])).tolist())
+    axis = int(rng.integers(len(shape)))
+    grid = shape[:axis] + shape[axis + 1 :]
+    flags = np.asarray(rng.random(grid) < rng.choice([0.1, 0.5, 0.9]))
+    kind = rng.choice(["none", "none", "flags", "flags", "lists", "sorted"]) if grid else "none"
+    mask = {"none": None, "flags": flags}.get(kind)
+    if kind in ("lists", "sorted"):
+        order = rng.permutation(flags.sum()) if kind == "lists" else slice(None)
+        mask = tuple(indices[order] for indices in flags.nonzero())
+    return types.SimpleNamespace(
+        rng=rng,
+        values=ramp(*shape),
+        axis=axis,
+        mask=mask,
+        selected=np.ones(grid, bool) if mask is None else flags,
+        chunks=tuple(int(rng.integers(1, extent + 1)) for extent in shape),
+        part=draw(st.just(slice(None)) | st.slices(shape[axis])),
+        rows=int(rng.choice([1, 2, 3, 5, 8, 20, 1000])),
+        memory=int(rng.choice([0, 200, 1000, 5000, 10**7])),
+        order=str(rng.choice(["C", "C", "storage"])),
+    )
+
+
+def view_of(data, case, **options):
+    options = {"nMca": case.rows, "cache": case.memory, "order": case.order, **options}
+    return MaskedView(data, case.mask, mcaAxis=case.axis, mcaSlice=case.part, **options)
+
+
+def check_reading(data, case):
+    by_row = np.moveaxis(case.values, case.axis, -1)[..., case.part]
+    view, seen = view_of(data, case), np.zeros(case.selected.shape, int)
+    blocks = list(view.items("select"))
+    for ((index, shape), block), ((whole, whole_shape), _) in zip(blocks, view.items()):
+        assert 0 < len(block) <= case.rows
+        assert np.array_equal(block.reshape(*shape, view.nChan), by_row[index])
+        assert case.values[whole].shape == whole_shape
+        assert np.array_equal(np.sort(case.values[whole], None), np.sort(block, None))
+        seen[index] += 1
+    assert np.array_equal(seen, case.selected)
+    if case.order == "C" and blocks:
+        expected = by_row[... if case.mask is None else case.mask]
+        assert np.array_equal(np.concatenate([b for _, b in blocks]).ravel(), expected.ravel())
+    for _, block in blocks:
+        block += 1
+    assert np.array_equal(contents(data), case.values)
+
+
+def check_writing(data, case):
+    expected, share = case.values.copy(), case.rng.choice([0.2, 1])
+    by_row = np.moveaxis(expected, case.axis, -1)[..., case.part]
+    last = case.rng.choice([0, 2, 10**6, 10**6])
+    with view_of(data, case, readonly=False, dtype=case.rng.choice(["f4", "f8"])) as view:
+        for count, ((index, shape), block) in enumerate(view.items("select")):
+            edits = case.rng.integers(1, 9, block.shape) * (case.rng.random(block.shape) < share)
+            block += edits
+            by_row[index] += edits.reshape(*shape, view.nChan)
+            if count == last:
+                break
+    assert np.array_equal(contents(data), expected)
+    return expected
+
+
+def check_mapping(data, case, before):
+    options = {"axis": case.axis, "mask": case.mask, "memory": case.memory}
+    sums = map_chunks(lambda block: block.sum(1), data, **options)
+    assert np.array_equal(sums, before.sum(case.axis) * case.selected)
+
+    selected = np.expand_dims(case.selected, case.axis)
+    ends = map_chunks(lambda block: block[:, [0, -1]], data, **options)
+    assert np.array_equal(ends, before.take([0, -1], case.axis) * selected)
+
+    out = Counted(np.full(sums.shape, -1), case.chunks[: sums.ndim])
+    assert map_chunks(lambda block: block.sum(1), data, out, **options) is out
+    assert np.array_equal(out.data, np.where(case.selected, sums, -1))
+
+    assert map_chunks(lambda block: block[:, ::-1], data, data, **options) is data
+    assert np.array_equal(contents(data), np.where(selected, np.flip(before, case.axis), before))
+
+
+def check_all(data, case):
+    check_reading(data, case)
+    check_mapping(data, case, check_writing(data, case))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@quick(30)
+@given(case=cases())
+def test_real_storage_equals_numpy(kind, case):
+    if kind == "zarr":  # Where each chunk costs a millisecond.
+        case.chunks = tuple(max(size, 3) for size in case.chunks)
+        case.rows, case.memory = max(case.rows, 8), max(case.memory, 5000)
+    with stored(kind, case.values, case.chunks) as data:
+        check_all(data, case)
+
+
+@quick(400)
+@given(cases(), st.booleans())
+def test_any_chunk_shape_equals_numpy(case, has_chunks):
+    check_all(Counted(case.values.copy(), case.chunks if has_chunks else None), case)
+
+
+@quick(600)
+@given(cases(), st.booleans())
+def test_each_chunk_with_a_selected_cell_is_read_once_unless_there_is_a_warning(case, writes):
+    data, wanted = Counted(case.values.copy(), case.chunks), np.zeros(case.values.shape, bool)
+    np.moveaxis(wanted, case.axis, -1)[..., case.part] = case.selected[..., None]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _, block in view_of(data, case, readonly=not writes).items():
+            block += 1
+    assert set(data.reads) == set(map(tuple, np.argwhere(wanted) // case.chunks))
+    assert set(data.writes) == (set(data.reads) if writes else set())
+    if not caught:
+        assert set(data.writes.values()) <= {1}
+        # To write some of a chunk's rows, it is read again.
+        assert set(data.reads.values()) <= ({1, 2} if writes and case.mask is not None else {1})
+
+
+@quick(100)
+@given(cases())
+def test_the_full_index_and_its_complement_hold_each_cell_once(case):
+    view, counts = view_of(case.values, case), np.zeros(case.values.shape, int)
+    counts[view.idxFull] += 1
+    assert counts.sum() == case.selected.sum() * view.nChan
+    for index in view.idxFullComplement:
+        counts[index] += 1
+    assert (counts == 1).all()
+
+
+@quick(200)
+@given(cases(), st.booleans())
+def test_keys_blocks_and_attributes_equal_pymcas(case, reorder):
+    pymca = pytest.importorskip("PyMca5.PyMcaCore.McaStackView")
+    others = [axis for axis in range(case.values.ndim) if axis != case.axis]
+    order = case.rng.permutation(len(others)) if reorder else np.arange(len(others))
+    mask = None if case.mask is None else case.selected.transpose(order)
+    axes = tuple(others[place] for place in order) if reorder else None
+    options = {"mcaAxis": case.axis, "mcaSlice": slice(1, None), "nMca": case.rows}
+    ours = MaskedView(Counted(case.values, case.chunks), mask, axes, **options)
+    theirs = pymca.MaskedView(case.values, mask, axes, **options)
+    np.testing.assert_equal(list(ours.items()), [(key, b.copy()) for key, b in theirs.items()])
+    names = "nMca", "nChan", "nChanOrg", "shape", "shapeOrg", "masked", "axesOrder", "idxFull"
+    np.testing.assert_equal(*([getattr(view, name) for name in names] for view in (ours, theirs)))
+    (our_keys, *ours), (their_keys, *theirs) = ours.chunkInfo, theirs.chunkInfo
+    np.testing.assert_equal([list(our_keys), ours], [list(their_keys), theirs])

@@ -1,0 +1,150 @@
+"""How often the storage is read, and how much memory that takes."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from trainkit_chunks import FullView, MaskedView, map_chunks
+
+from .storage import Counted, ramp, rows, stored
+
+MB = 2**20
+HALF = np.random.default_rng(0).random((40, 100)) < 0.5
+
+
+def peak_of(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def go_through(view):
+    for _, block in view.items():
+        block += 1
+
+
+@pytest.mark.parametrize("kind", ["gzip", "zarr"])
+@pytest.mark.parametrize("mask", [None, HALF], ids=["all", "half"])
+@pytest.mark.parametrize(("axis", "chunks"), [(2, (20, 20, 8)), (0, (1, 40, 100))])
+def test_real_chunks_are_read_once(kind, mask, axis, chunks):
+    values = ramp(40, 100, 16)
+    with stored(kind, np.moveaxis(values, 2, axis), chunks) as real:
+        data = Counted(real)
+        found = rows(MaskedView(data, mask, mcaAxis=axis, nMca=30))
+    assert np.array_equal(found, values[mask].reshape(-1, 16))
+    assert set(data.reads.values()) == {1}
+
+
+@pytest.mark.parametrize("readonly", [True, False])
+@pytest.mark.parametrize("mask", [None, HALF, HALF.nonzero()], ids=["all", "half", "lists"])
+def test_a_small_cache_warns_once_with_a_size_that_is_enough(mask, readonly):
+    data = Counted(np.zeros((40, 100, 256)), (20, 20, 256))
+    view = MaskedView(data, mask, nMca=50, cache=MB, readonly=readonly)
+    with pytest.warns(RuntimeWarning, match="cache is too small") as caught:
+        rows(view), rows(view)
+    assert len(caught) == 1
+    view.cache = int(re.search(r"cache=\((\d+), 'MiB'\)", str(caught[0].message))[1]), "MiB"
+    data.reads.clear()
+    rows(view)
+    assert set(data.reads.values()) == {1}
+
+
+def test_a_quarter_of_the_slab_reads_four_times_and_storage_order_once():
+    data = Counted(np.zeros((40, 100, 256)), (20, 20, 256))
+    with pytest.warns(RuntimeWarning, match=r"cache=\(4, 'MiB'\), or order='storage'"):
+        rows(FullView(data, nMca=100, cache=MB))
+    assert set(data.reads.values()) == {4}
+    data.reads.clear()
+    rows(FullView(data, nMca=100, cache=MB, order="storage"))
+    assert set(data.reads.values()) == {1}
+
+
+def test_a_virtual_dataset_is_read_in_large_slabs():
+    data = Counted(np.zeros((40, 100, 256)))
+    data.is_virtual = True
+    rows(FullView(data, nMca=100))
+    assert data.calls == 1
+
+
+def test_dasks_chunks_and_zarrs_shards_are_understood():
+    class Dask(Counted):
+        def touched(self, index):
+            return Counted(self.data, (4, 2)).touched(index)
+
+    data = Dask(ramp(10, 2), ((4, 4, 2), (2,)))
+    rows(FullView(data, nMca=3))
+    assert list(data.reads.values()) == [1, 1, 1]
+
+    data = Counted(ramp(16, 2), (2, 2))
+    data.shards = 8, 2
+    go_through(FullView(data, nMca=2, readonly=False))
+    assert data.calls == 4
+
+
+def test_on_contiguous_storage_a_dense_mask_takes_few_calls_and_a_sparse_one_few_bytes():
+    data = Counted(np.zeros((40, 100, 256)))
+    rows(MaskedView(data, HALF))
+    assert data.calls <= 40
+    with stored("contiguous", data.data) as real:
+        assert peak_of(lambda: rows(MaskedView(real, ([0, 0, 39], [0, 99, 99])))) < 50_000
+
+
+def test_a_huge_block_size_allocates_only_the_rows_there_are():
+    data, mask = ramp(50, 4), np.arange(50) < 4
+    for source in data, Counted(data, (5, 4)):
+        assert peak_of(lambda: go_through(MaskedView(source, mask, nMca=10**9))) < 50_000  # noqa: B023
+
+
+class Zeros:
+    """Of any size. Like storage on disk, it makes a new array for each read."""
+
+    dtype = np.dtype("f4")
+
+    def __init__(self, shape, chunks):
+        self.shape, self.chunks = shape, chunks
+
+    def __getitem__(self, index):
+        return np.broadcast_to(self.dtype.type(0), self.shape)[index].copy()
+
+    def __setitem__(self, index, values):
+        np.ascontiguousarray(values)
+
+
+LAYOUTS = {
+    "contiguous": ((200, 200, 256), None, 2),
+    "tiles": ((200, 200, 256), (10, 20, 64), 2),
+    "tall tiles": ((200, 200, 256), (100, 20, 64), 2),
+    "images": ((256, 200, 200), (1, 200, 200), 0),
+    "short rows": ((1000, 1000, 4), (50, 50, 4), 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("way", ["read", "write", "storage order", "map"])
+def test_memory_stays_inside_the_budget(layout, masked, way):
+    shape, chunks, axis = LAYOUTS[layout]
+    data, grid = Zeros(shape, chunks), np.delete(shape, axis)
+    mask = np.random.default_rng(0).random(grid) < 0.5 if masked else None
+    if way == "map":
+        options = {"axis": axis, "mask": mask, "memory": 4 * MB}
+        assert peak_of(lambda: map_chunks(np.negative, data, data, **options)) < 4 * MB
+    else:
+        order = "storage" if way == "storage order" else "C"
+        options = {"nMca": (256, "kb"), "cache": 4 * MB, "readonly": way == "read", "order": order}
+        view = MaskedView(data, mask, mcaAxis=axis, **options)
+        assert peak_of(lambda: go_through(view)) < 4.75 * MB
+
+
+def test_a_large_mask_is_never_turned_into_indices_whole():
+    mask = np.random.default_rng(0).random((2048, 2048)) < 0.5
+    view = MaskedView(
+        np.broadcast_to(np.float32(0), (2048, 2048, 16)), mask, nMca=(1, "MB"), cache=0
+    )
+    assert peak_of(lambda: go_through(view)) < 3.5 * MB

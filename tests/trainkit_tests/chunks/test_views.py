@@ -1,0 +1,140 @@
+"""Arguments, masks and passes."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from trainkit_chunks import ChunkedView, FullView, MaskedView, izipChunkItems
+
+from .. import ROOT, run_python
+from .storage import Counted, ramp, rows, stored
+
+A = ramp(2, 3, 4)
+MASK = np.array([[1, 0, 1], [0, 1, 1]], bool)
+
+
+@pytest.mark.parametrize(
+    ("size", "lengths"),
+    [
+        (None, [6]),
+        ((100, "mib"), [6]),
+        ((0.5, "MB"), [6]),
+        ((100, "b"), [3, 3]),
+        (np.int64(2), [2, 1, 2, 1]),
+        (0, [1] * 6),
+    ],
+)
+def test_a_blocks_size_is_rows_or_memory(size, lengths):
+    for view in FullView(A, nMca=size), ChunkedView(A, size):
+        assert [len(block) for _, block in view.items()] == lengths
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "tensor", "zarr"])
+def test_a_mask_may_be_stored_like_the_data(kind):
+    with stored(kind, MASK) as mask:
+        assert np.array_equal(rows(MaskedView(A, mask)), A[MASK])
+
+
+@pytest.mark.parametrize(
+    ("data", "mask", "meaning"),
+    [
+        (A, MASK.tolist(), MASK),
+        (A, MASK * np.uint8(255), MASK),
+        (A, ([1, 0, -1, 1], (2, 1, 0, 2)), ([1, 0, -1, 1], [2, 1, 0, 2])),
+        (A, np.ix_([1, 0], [2, 0]), np.ix_([1, 0], [2, 0])),
+        (A, (1, [0, 2]), (1, [0, 2])),
+        (A, ([], []), MASK & False),
+        (ramp(6, 4), np.array([1, 3, 5]), [1, 3, 5]),
+        (ramp(3, 4), [2, 0, 1], [2, 0, 1]),
+        (ramp(4, 4), np.array([1, 0, 0, 1]), [0, 3]),
+        (ramp(4, 4), [], []),
+    ],
+)
+def test_each_form_of_mask_picks_numpys_rows(data, mask, meaning):
+    for source in data, Counted(data, (2,) * data.ndim):
+        assert np.array_equal(rows(MaskedView(source, mask, nMca=3)), data[meaning].reshape(-1, 4))
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0, 4), (3, 0)])
+def test_an_empty_array_has_no_cells(shape):
+    assert rows(FullView(np.empty(shape), readonly=False)).shape == (np.prod(shape[:-1]), shape[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"mask": MASK.T}, ValueError, r"shape \(3, 2\).*shape \(2, 3\)"),
+        ({"mask": np.ones(6, bool)}, ValueError, r"shape \(6,\).*shape \(2, 3\)"),
+        ({"mask": np.where(MASK, 1, np.nan)}, ValueError, "float64: it must be booleans"),
+        ({"mask": np.ma.array(MASK)}, TypeError, "mask is a numpy.ma array"),
+        ({"mask": ([0, 1], [0, 3])}, IndexError, "index 3, for an axis of length 3"),
+        ({"mask": ([-3], [0])}, IndexError, "index -3"),
+        ({"mask": ([0, 1], [0, 1, 2])}, ValueError, r"shapes \[\(2,\), \(3,\)\]"),
+        ({"mask": ([0],)}, ValueError, "must have 2 lists"),
+        ({"mask": ([0.5], [0])}, ValueError, "float64"),
+        ({"mask": ([1, -1], [0, 0]), "readonly": False}, ValueError, "1 repeated"),
+        ({"nMca": -5}, ValueError, "nMca .* got -5"),
+        ({"nMca": 2.5}, ValueError, "nMca .* got 2.5"),
+        ({"nMca": (1, "TB")}, ValueError, r"nMca .* got \(1, 'TB'\)"),
+        ({"cache": "1 GB"}, ValueError, "cache .* got '1 GB'"),
+        ({"mcaAxis": 3}, ValueError, "mcaAxis .* from -3 to 2, got 3"),
+        ({"mcaSlice": 2}, ValueError, "mcaSlice .* got 2"),
+        ({"mcaSlice": slice(0.5, 2)}, ValueError, r"mcaSlice .* got slice\(0.5"),
+        ({"axesOrder": (0, 2)}, ValueError, r"axesOrder .* got \(0, 2\)"),
+        ({"order": "F"}, ValueError, "order .* got 'F'"),
+        ({"dtype": str}, TypeError, "dtype must be of a numeric"),
+    ],
+)
+def test_a_bad_argument_is_named_before_any_read(options, error, message):
+    data = Counted(A)
+    with pytest.raises(error, match=message):
+        MaskedView(data, **options)
+    assert not data.calls
+
+
+def test_bad_data_and_bad_keys_are_named():
+    with pytest.raises(TypeError, match=r"data is a numpy\.ma array"):
+        FullView(np.ma.array(A))
+    with pytest.raises(TypeError, match="data needs shape, dtype and slicing, got a list"):
+        FullView(A.tolist())
+    with pytest.raises(ValueError, match="got 'selct'"):
+        FullView(A).items("selct")
+    with pytest.raises(ValueError, match="may be flags or indices"):
+        MaskedView(ramp(2, 4), [1, 0])
+
+
+def test_two_passes_are_independent_and_settings_take_effect():
+    view = FullView(A, nMca=3)
+    first, second = view.items(), view.items()
+    assert [next(items)[1][0, 0] for items in (first, first, second)] == [0, 12, 0]
+    view.nMca, view.mcaSlice = 6, slice(1, 3)
+    assert [block.shape for _, block in view.items()] == [(6, 2)]
+    assert next(second)[1].shape == (3, 4)
+
+
+def test_zipping_views_whose_blocks_differ_is_an_error():
+    by_memory = [FullView(A, nMca=(100, "b"), dtype=dtype) for dtype in ("f8", "f4")]
+    by_count = [FullView(data, nMca=3) for data in (A, A[:1])]
+    for views in by_memory, by_count, by_count[::-1]:
+        with pytest.raises(ValueError, match="the same nMca in rows"):
+            list(izipChunkItems(*(view.items() for view in views)))
+    tiled = [FullView(Counted(A, c), nMca=2, order="storage") for c in [(2, 1, 4), (1, 2, 4)]]
+    with pytest.raises(ValueError, match="give each order='C'"):
+        izipChunkItems(*(view.items() for view in tiled))
+    assert list(izipChunkItems("ab", range(5))) == [("a", 0), ("b", 1)]
+
+
+def test_a_renamed_copy_runs_with_numpy_alone(tmp_path):
+    shutil.copy(ROOT / "trainkit_chunks.py", tmp_path / "stacks.py")
+    script = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+sys.modules.update(dict.fromkeys(["torch", "tqdm", "h5py", "zarr", "psutil", "trainkit_chunks"]))
+import numpy as np, stacks
+data = np.ones((3, 2))
+for _, block in stacks.MaskedView(data, [0, 2], readonly=False).items():
+    block *= 2
+print(stacks.map_chunks(lambda block: block.sum(1), data), stacks.chunks_in_memory((9,), "f4") > 0)
+"""
+    assert run_python("-I", "-W", "error", "-c", script) == "[4. 2. 4.] True\n"

@@ -1,0 +1,143 @@
+"""No edit is lost, and nothing else changes."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from trainkit_chunks import FullView, MaskedView, izipChunkItems
+
+from .storage import Counted, contents, ramp, stored
+
+each_kind = pytest.mark.parametrize("kind", ["ndarray", "contiguous", "gzip", "zarr"])
+
+
+def leave_by_break(view):
+    for _, block in view.items():
+        block[...] = -1
+        break
+
+
+def leave_by_exception(view):
+    with contextlib.suppress(KeyError):
+        for _, block in view.items():
+            block[...] = -1
+            raise KeyError
+
+
+def leave_by_zip(view):
+    for _, (_, block) in zip(range(1), view.items()):
+        block[...] = -1
+
+
+def leave_by_izip(view):
+    view.kept = view.items()
+    for _, (_, block) in izipChunkItems(range(1), view.kept):
+        block[...] = -1
+
+
+def leave_by_with(view):
+    with view:
+        view.kept = view.items()
+        next(view.kept)[1][...] = -1
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "leave", [leave_by_break, leave_by_exception, leave_by_zip, leave_by_izip, leave_by_with]
+)
+def test_edits_survive_leaving_early(kind, leave):
+    expected = ramp(4, 3, 4)
+    with stored(kind, expected, (2, 2, 2)) as data:
+        view = FullView(data, nMca=3, readonly=False)
+        leave(view)
+        expected[0] = -1
+        assert np.array_equal(contents(data), expected)
+
+
+@each_kind
+def test_two_zipped_writers_with_disjoint_masks_lose_nothing(kind):
+    even = ramp(6, 4) % 2 == 0
+    with stored(kind, np.zeros((6, 4, 3)), (3, 4, 3)) as data:
+        views = [MaskedView(data, mask, nMca=5, readonly=False) for mask in (even, ~even)]
+        for (_, first), (_, second) in izipChunkItems(*(view.items() for view in views)):
+            first += 1
+            second += 2
+        assert np.array_equal(contents(data)[..., 0], np.where(even, 1, 2))
+
+
+@each_kind
+def test_a_row_that_is_not_edited_keeps_what_another_writer_put_there(kind):
+    with stored(kind, np.zeros((2, 3)), (2, 3)) as data:
+        for _, block in FullView(data, readonly=False).items():
+            block[0], data[1] = 1, 2
+        assert contents(data)[:, 0].tolist() == [1, 2]
+
+
+@each_kind
+def test_a_cell_that_is_not_edited_keeps_its_bits_under_a_narrower_type(kind):
+    with stored(kind, np.full((2, 2), 2**24 + 1)) as data:
+        for _, block in FullView(data, dtype="f4", readonly=False).items():
+            block[0, 0] = 7
+        assert contents(data).tolist() == [[7, 2**24 + 1], [2**24 + 1] * 2]
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">f8", "c16"])
+def test_nothing_is_written_if_nothing_is_edited_even_with_nan(dtype):
+    data = Counted(np.full((4, 3), np.nan, dtype), (2, 3))
+    assert len(list(FullView(data, nMca=1, readonly=False).items())) == 4
+    assert not data.writes
+
+
+def test_changing_the_sign_of_zero_is_an_edit():
+    data = np.zeros((1, 2))
+    for _, block in FullView(data, readonly=False).items():
+        block[0, 1] = -0.0
+    assert np.signbit(data).tolist() == [[False, True]]
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("stored_as", "value"),
+    [("u1", 300.0), ("u1", np.nan), ("u1", -1), ("i4", 1.5), ("f4", 1e300), ("f8", 1j), ("?", 2)],
+)
+def test_a_value_that_the_source_cannot_hold_leaves_its_whole_block_unwritten(
+    kind, stored_as, value
+):
+    def edit(view):
+        for count, (_, block) in enumerate(view.items()):
+            block[...] = 1
+            block[-1, -1] = value if count == 1 else 1
+
+    with stored(kind, np.zeros((9, 2), stored_as), (4, 2)) as data:
+        with pytest.raises(ValueError, match=f"cannot hold {value}".replace("+", r"\+")):
+            edit(FullView(data, nMca=3, dtype=type(value), readonly=False))
+        assert contents(data).tolist() == [[1, 1]] * 3 + [[0, 0]] * 6
+
+
+def test_a_write_that_fails_after_break_raises_on_leaving_with():
+    class Full(Counted):
+        def __setitem__(self, index, values):
+            raise OSError("disk full")
+
+    with (
+        pytest.raises(ValueError, match="cannot hold -1"),
+        FullView(np.zeros((4, 2), "u1"), dtype=int, readonly=False) as view,
+    ):
+        leave_by_break(view)
+    view = FullView(Full(ramp(4, 2), (4, 2)), nMca=1, readonly=False)
+    with pytest.raises(OSError, match="disk full"), view:
+        leave_by_break(view)
+
+
+def test_read_only_storage_is_refused_before_the_first_block(tmp_path):
+    h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = ramp(2, 2)
+    zarr.save(tmp_path / "a.zarr", ramp(2, 2))
+    with h5py.File(tmp_path / "a.h5") as file:
+        for data in np.broadcast_to(1, (2, 2)), file["x"], zarr.open(tmp_path / "a.zarr", mode="r"):
+            view = FullView(data)
+            view.readonly = False
+            with pytest.raises(ValueError, match="readonly=False, data must be writable"):
+                view.items()
