@@ -70,10 +70,10 @@ def with_iter_chunks(data, mask, axis, writes):
 
 
 @contextlib.contextmanager
-def opened(path, **options):
+def opened(path, writes=False, **options):
     """Open afresh for each run, so that no library's cache helps the next."""
     if path.suffix == ".h5":
-        with h5py.File(path, "r+", **options) as file:
+        with h5py.File(path, "r+" if writes else "r", **options) as file:
             yield file["data"]
     elif path.suffix == ".zarr":
         import zarr
@@ -101,10 +101,10 @@ def store(path, values, chunks=None):
     return path
 
 
-def contender(function, path, *case, **file_options):
+def contender(function, path, mask, axis, writes):
     def run():
-        with opened(path, **file_options) as data:
-            function(data, *case)
+        with opened(path, writes) as data:
+            function(data, mask, axis, writes)
 
     return run
 
@@ -135,7 +135,7 @@ def time_pymca(path, case, options, seconds=8):
 
     (mask, axis, writes), start, done = case, time.perf_counter(), 0
     total = np.prod(SHAPE[:2]) if mask is None else mask.sum()
-    with opened(path, **options) as data:
+    with opened(path, writes, **options) as data:
         view = McaStackView.MaskedView(data, mask, mcaAxis=axis, nMca=BLOCK, readonly=not writes)
         for _, block in view.items():
             if done and time.perf_counter() - start > seconds:
