@@ -70,7 +70,7 @@ def test_two_zipped_writers_with_disjoint_masks_lose_nothing(kind):
 def test_a_row_that_is_not_edited_keeps_what_another_writer_put_there(kind):
     with stored(kind, np.zeros((2, 3)), (2, 3)) as data:
         for _, block in FullView(data, readonly=False).items():
-            block[0], data[1] = 1, 2
+            block[0], data[1] = 1, np.full(3, 2.0)
         assert contents(data)[:, 0].tolist() == [1, 2]
 
 
