@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,7 @@ class Counted:
 
     def touched(self, index):
         self.calls += 1
+        index = index if isinstance(index, tuple) else (index,)
         sides = zip(index, self.shape, self.chunks or self.shape)
         return itertools.product(*({i // size for i in range(n)[part]} for part, n, size in sides))
 
@@ -64,6 +66,30 @@ class Counted:
     def __setitem__(self, index, values):
         self.writes.update(self.touched(index))
         self.data[index] = values
+
+
+def peak_of(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+class Zeros:
+    """Of any size. Like storage on disk, it makes a new array for each read."""
+
+    dtype = np.dtype("f4")
+
+    def __init__(self, shape, chunks):
+        self.shape, self.chunks = shape, chunks
+
+    def __getitem__(self, index):
+        return np.broadcast_to(self.dtype.type(0), self.shape)[index].copy()
+
+    def __setitem__(self, index, values):
+        np.ascontiguousarray(values)
 
 
 def ramp(*shape):

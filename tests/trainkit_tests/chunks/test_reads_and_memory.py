@@ -1,26 +1,16 @@
 """How often the storage is read, and how much memory that takes."""
 
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 
 from trainkit_chunks import FullView, MaskedView, map_chunks
 
-from .storage import Counted, ramp, rows, stored
+from .storage import Counted, Zeros, peak_of, ramp, rows, stored
 
 MB = 2**20
 HALF = np.random.default_rng(0).random((40, 100)) < 0.5
-
-
-def peak_of(function):
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def go_through(view):
@@ -98,21 +88,6 @@ def test_a_huge_block_size_allocates_only_the_rows_there_are():
     data, mask = ramp(50, 4), np.arange(50) < 4
     for source in data, Counted(data, (5, 4)):
         assert peak_of(lambda: go_through(MaskedView(source, mask, nMca=10**9))) < 50_000  # noqa: B023
-
-
-class Zeros:
-    """Of any size. Like storage on disk, it makes a new array for each read."""
-
-    dtype = np.dtype("f4")
-
-    def __init__(self, shape, chunks):
-        self.shape, self.chunks = shape, chunks
-
-    def __getitem__(self, index):
-        return np.broadcast_to(self.dtype.type(0), self.shape)[index].copy()
-
-    def __setitem__(self, index, values):
-        np.ascontiguousarray(values)
 
 
 LAYOUTS = {
