@@ -12,11 +12,24 @@ def child_environment():
     return {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
 
 
-def run_python(*arguments, cwd=None):
-    """Run a new interpreter that can import our modules, and return its standard output."""
+def try_python(*arguments, cwd=None):
+    """Run a new interpreter that can import our modules."""
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
+    return subprocess.run(
         command, cwd=cwd, env=child_environment(), capture_output=True, text=True, timeout=280
     )
+
+
+def run_python(*arguments, cwd=None):
+    """Likewise, but it must succeed. Return its standard output."""
+    done = try_python(*arguments, cwd=cwd)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def launcher(ranks):
+    """Return the arguments to Python that start a script on so many ranks, over loopback."""
+    torchrun = f"-m torch.distributed.run --nproc-per-node={ranks} --local-addr=127.0.0.1"
+    return (
+        f"{torchrun} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split() if ranks > 1 else []
+    )

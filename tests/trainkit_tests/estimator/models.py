@@ -1,6 +1,10 @@
 """Small networks, estimators and data that the estimator's tests share."""
 
+import contextlib
+import signal
+
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -69,6 +73,33 @@ class Hooks(Callback):
         self.on_step_end, self.on_epoch_end = step, epoch
 
 
+class Bar:
+    """Notes what happens to it, and draws at each `every` steps."""
+
+    def __init__(self, every=10**9):
+        self.events, self.every, self.n = [], every, 0
+
+    def __call__(self, total, unit, initial=0):
+        self.total, self.n = total, initial
+        return self
+
+    def __bool__(self):
+        raise TypeError("as tqdm does when it has no total")
+
+    def update(self, n):
+        self.n += n
+        return self.n % self.every == 0
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.events.append("pause")
+        yield
+        self.events.append("resume")
+
+    def close(self):
+        self.events.append("close")
+
+
 class Stream:
     """A dataset that can be iterated again, but not indexed."""
 
@@ -112,3 +143,17 @@ def same_weights(one, other):
 
 def results(predictor, entries):
     return np.array(list(predictor.predict(entries)))
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """Let no file grow beyond `room` bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)

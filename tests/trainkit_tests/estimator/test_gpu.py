@@ -51,3 +51,14 @@ def test_a_predictor_trained_on_the_gpu_loads_on_the_cpu(dtype, tmp_path):
     loaded, entries = RegressionEstimator().load_predictor(tmp_path / "model.pt"), table()
     expected = results(predictor, unlabelled(entries))
     np.testing.assert_allclose(results(loaded, unlabelled(entries)), expected, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_run_on_the_gpu_resumes(tmp_path):
+    def run(epochs, **options):
+        net = new_net(dropout=0.3)
+        quiet(epochs=epochs, device="cuda", **options)(net, None, batches(), batches())
+        return net.state_dict()
+
+    run(2, checkpoint_path=tmp_path / "run.pt")
+    torch.testing.assert_close(run(4, checkpoint_path=tmp_path / "run.pt"), run(4))

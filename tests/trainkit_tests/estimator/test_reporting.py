@@ -1,41 +1,12 @@
 """What the trainer tells the bar and the logger, and when it waits for the device."""
 
-import contextlib
-
 import pytest
 import torch
 
 from trainkit_estimator import Trainer
 
 from ..terminal import screens
-from .models import Hooks, Stream, batches, new_net, quiet
-
-
-class Bar:
-    """Notes what happens to it, and draws at each `every` steps."""
-
-    def __init__(self, every=10**9):
-        self.events, self.every, self.n = [], every, 0
-
-    def __call__(self, total, unit):
-        self.total = total
-        return self
-
-    def __bool__(self):
-        raise TypeError("as tqdm does when it has no total")
-
-    def update(self, n):
-        self.n += n
-        return self.n % self.every == 0
-
-    @contextlib.contextmanager
-    def paused(self):
-        self.events.append("pause")
-        yield
-        self.events.append("resume")
-
-    def close(self):
-        self.events.append("close")
+from .models import Bar, Hooks, Stream, batches, new_net, quiet
 
 
 class Logger(list):

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from trainkit_estimator import Identity, SampleWindows, Standardize
 
 from .. import ROOT, run_python
-from .models import ForecastEstimator, RegressionEstimator, results, table, unlabelled
+from .models import ForecastEstimator, RegressionEstimator, full_disk, results, table, unlabelled
 
 HERE = Path(__file__).parent
 
@@ -145,15 +144,8 @@ def test_windows_of_another_length_are_refused_though_the_weights_fit(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_file_whole(predictor, path):
-    resource = pytest.importorskip("resource")
-    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"Could not write .*model.pt.*File too large"):
-            predictor.save(path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    before, message = path.read_bytes(), r"Could not write .*model.pt.*File too large"
+    with full_disk(len(before) // 2), pytest.raises(OSError, match=message):
+        predictor.save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]

@@ -280,6 +280,8 @@ class Misspelt(Callback):
         ("callbacks", print),
         ("progress", True),
         ("logger", print),
+        ("checkpoint_path", True),
+        ("checkpoint_every", 5),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -287,3 +289,13 @@ def test_a_bad_setting_is_named_with_its_value(name, value):
     with pytest.raises((TypeError, ValueError), match=name) as caught:
         Trainer(**{name: value})
     assert repr(value) in str(caught.value)
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_shuffled_batches_keep_their_own_order_under_any_trainer(seed):
+    chunks = pytest.importorskip("trainkit_chunks")
+    (whole,), nets = batches([20]), [new_net(), new_net()]
+    ours, theirs = (chunks.ShuffledBatches(whole, 4, seed=1) for _ in nets)
+    quiet(epochs=1, seed=seed)(nets[0], None, ours)
+    quiet(epochs=1)(nets[1], None, list(theirs))
+    assert same_weights(*nets)

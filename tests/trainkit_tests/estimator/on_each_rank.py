@@ -1,0 +1,65 @@
+"""Run by `test_ranks.py` under torchrun. Each rank writes what each case gave it, as JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from trainkit_estimator import Identity, SampleWindows, TrainDataLoader
+from trainkit_tests.estimator.models import (
+    Bar,
+    ForecastEstimator,
+    Hooks,
+    RegressionEstimator,
+    Stream,
+    batches,
+    new_net,
+    quiet,
+    table,
+)
+
+SERIES = [{"target": np.sin(np.arange(30.0) * k)} for k in range(1, 11)]
+ESTIMATORS = {
+    "windows": (ForecastEstimator, SERIES, {}),
+    "stream": (RegressionEstimator, Stream(table(10)), {"accumulate_batches": 2}),
+    "uneven last batch": (RegressionEstimator, table(10), {"num_batches_per_epoch": None}),
+}
+
+
+def train(name, batch_size):
+    """Return the history and the weights."""
+    cls, data, settings = ESTIMATORS[name]
+    trainer = quiet(batch_size=batch_size, learning_rate=0.01, **settings)
+    net = cls(trainer).train_model(data, data).trained_net
+    return [trainer.history, [x for weight in net.parameters() for x in weight.flatten().tolist()]]
+
+
+def steps(data, *callbacks, **settings):
+    seen = []
+    quiet(callbacks=[Hooks(seen.append), *callbacks], **settings)(
+        new_net(), None, data, data[:rank]
+    )
+    return len(seen)
+
+
+if __name__ == "__main__":
+    rank, ranks, bar = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Bar()
+    results = {name: train(name, 6 // ranks) for name in ESTIMATORS}
+    entries = [{"id": i, "target": [1, 2]} for i in range(12)]
+    results["shares"] = [
+        [i for batch in TrainDataLoader(data, step, 2, None, None) for i in batch["id"].tolist()]
+        for data in (entries, Stream(entries))
+        for step in (Identity(), SampleWindows(1, 1))
+    ]
+    results["one more batch"] = steps(batches([4] * (5 + rank % 2)), accumulate_batches=2)
+    results["one stops"] = steps(batches(), Hooks(lambda state: rank == 1 and state.step == 3))
+    results["one stops later"] = steps(batches(), Hooks(epoch=lambda _: rank == 1), progress=bar)
+    results["bar"] = bar.n
+    Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
+
+    data = batches()
+    data[2]["y"][0] = np.nan if rank == 1 else 0
+    steps(data)

@@ -1,0 +1,220 @@
+"""Resuming, with an exception in place of the kill so that every step can be tried."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainkit_estimator import AdhocTransform, Callback, Identity, TrainDataLoader
+
+from .models import (
+    Bar,
+    ForecastEstimator,
+    Hooks,
+    RegressionEstimator,
+    Stream,
+    batches,
+    full_disk,
+    new_net,
+    quiet,
+    same_weights,
+    table,
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.pt"
+
+
+def interrupt_at(step):
+    def hook(state):
+        if state.step == step:
+            raise KeyboardInterrupt
+
+    return Hooks(hook)
+
+
+def jitter(entry):
+    return {**entry, "x": entry["x"] + np.random.rand() + torch.rand(()).item()}
+
+
+def torch_loader(**options):
+    return DataLoader(TensorDataset(*batches([20])[0].values()), 4, shuffle=True, **options)
+
+
+LOADERS = {
+    "ours": lambda: TrainDataLoader(table(), AdhocTransform(jitter), 4, None, 5),
+    "one pass": lambda: TrainDataLoader(table(), Identity(), 4, None, None),
+    "stream": lambda: TrainDataLoader(Stream(table(13)), Identity(), 4, None, 5),
+    "torch": torch_loader,
+    "own generator": lambda: torch_loader(generator=torch.Generator().manual_seed(3)),
+}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_run_interrupted_at_each_step_in_turn_ends_with_the_same_bits(loader, accumulate, path):
+    def run(*callbacks, **checkpoints):
+        trainer = quiet(
+            epochs=3,
+            learning_rate=0.05,
+            scheduler=lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 7]),
+            accumulate_batches=accumulate,
+            callbacks=callbacks,
+            **checkpoints,
+        )
+        net = new_net(dropout=0.3, norm=True)
+        trainer(net, None, LOADERS[loader](), batches(seed=1))
+        return net, trainer.history
+
+    options, (expected, history) = {"checkpoint_path": path, "checkpoint_every": 1}, run()
+    for step in range(1, 16):
+        with pytest.raises(KeyboardInterrupt):
+            run(interrupt_at(step), **options)
+    for _ in "to the end", "once more, with nothing left to do":
+        net, resumed_history = run(**options)
+        assert same_weights(net, expected)
+        assert resumed_history == history
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_a_finished_run_goes_on_when_it_is_given_more_epochs(kind, path, caplog):
+    data = [{"target": np.sin(np.arange(30.0) * k)} for k in range(1, 7)]
+    straight, longer = quiet(epochs=4), quiet(epochs=4, checkpoint_path=path)
+    ForecastEstimator(quiet(checkpoint_path=path)).train(kind(data), data)
+    nets = [ForecastEstimator(t).train_model(kind(data), data)[1] for t in (straight, longer)]
+    assert same_weights(*nets)
+    assert straight.history == longer.history
+    assert caplog.messages == [f"Resuming from {path}: epoch 2, step 10"]
+
+
+def test_a_stopped_run_stays_stopped_until_it_is_given_more_epochs(path):
+    lengths = []
+    for epochs, callbacks in (3, [Hooks(lambda state: True)]), (3, []), (4, []):
+        trainer = quiet(epochs=epochs, callbacks=callbacks, checkpoint_path=path)
+        trainer(new_net(), None, batches())
+        lengths.append(len(trainer.history))
+    assert lengths == [1, 1, 4]
+
+
+def test_the_logger_the_callbacks_and_the_bar_go_on_from_where_they_were(path):
+    class Counter(Callback):
+        count = 0
+
+        def update(self, n, **values):
+            self.count += 1
+
+        def on_epoch_end(self, state):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    for epochs in 2, 3:
+        logger, callback, bar = Counter(), Counter(), Bar()
+        options = {"logger": logger, "callbacks": [callback], "progress": bar}
+        quiet(epochs=epochs, checkpoint_path=path, checkpoint_every=4, **options)(
+            new_net(), None, batches()
+        )
+    assert (logger.count, callback.count, bar.n, bar.total) == (15, 3, 15, 15)
+    assert bar.events == ["pause", "resume"] * 2 + ["close"]  # After step 12, and at the end.
+
+
+def spoil_gradient(state):
+    if state.step == 2:
+        next(state.net.parameters()).register_hook(lambda gradient: gradient * torch.nan)
+
+
+def test_weights_that_turn_nan_are_not_saved(path):
+    trainer = quiet(checkpoint_path=path, checkpoint_every=1, callbacks=[Hooks(spoil_gradient)])
+    with pytest.raises(FloatingPointError, match="after step 3"):
+        trainer(new_net(), None, batches())
+    assert torch.load(path, weights_only=True)["step"] == 2
+
+
+def rewrite(change):
+    def spoil(path):
+        content = torch.load(path, weights_only=True)
+        change(content)
+        torch.save(content, path)
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:999]), "truncated"),
+        (lambda path: RegressionEstimator().train(table()).save(path), "not a saved checkpoint"),
+        (rewrite(lambda content: content.update(version=2)), "format version 2"),
+        (
+            rewrite(lambda c: c["settings"].update({"world size": 3})),
+            "another world size: it has 3",
+        ),
+    ],
+)
+def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(path, spoil, message):
+    quiet(checkpoint_path=path)(new_net(), None, batches())
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        quiet(epochs=3, checkpoint_path=path)(new_net(), None, batches())
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("net", "settings", "message"),
+    [
+        ({"width": 9}, {}, r"another network: it has \{'layers.0.weight': \[8, 3\]"),
+        ({"norm": True}, {}, r"another network: it has \{'layers.1.weight': None"),
+        ({}, {"optimizer": torch.optim.RMSprop}, "another optimizer: it has Adam"),
+    ],
+)
+def test_another_runs_checkpoint_changes_no_weight(path, net, settings, message):
+    quiet(checkpoint_path=path)(new_net(), None, batches())
+    other = new_net(**net)
+    with pytest.raises(ValueError, match=message):
+        quiet(checkpoint_path=path, **settings)(other, None, batches())
+    assert same_weights(other, new_net(**net))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(path):
+    quiet(checkpoint_path=path)(new_net(), None, batches())
+    before = path.read_bytes()
+    with full_disk(len(before) // 2), pytest.raises(OSError, match="Could not write"):
+        quiet(epochs=3, checkpoint_path=path)(new_net(), None, batches())
+    assert path.read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:Lazy")
+def test_a_lazy_network_resumes(path):
+    nets = [torch.nn.LazyLinear(1) for _ in range(2)]
+    for net in nets:
+        quiet(checkpoint_path=path)(net, None, [torch.ones(2, 3)])
+    assert same_weights(*nets)
+
+
+def test_persistent_workers_get_a_warning(path):
+    class Persistent(list):
+        persistent_workers = True
+
+    with pytest.warns(RuntimeWarning, match="persistent_workers=True cannot be replayed"):
+        quiet(checkpoint_path=path)(new_net(), None, Persistent(batches()))
+
+
+def test_the_stored_sample_of_version_1_still_resumes(path):
+    # It is 3 steps of SGD at rate 1 down a slope of 1, from 0, into the first of two epochs of 5.
+    shutil.copy(Path(__file__).with_name("checkpoint_v1.pt"), path)
+    net, seen = torch.nn.Linear(1, 1, bias=False), []
+    options = {"optimizer": lambda p: torch.optim.SGD(p, 1), "callbacks": [Hooks(seen.append)]}
+    trainer = quiet(checkpoint_path=path, **options)
+    trainer(net, None, [torch.ones(1, 1)] * 5)
+    assert (net.weight.item(), len(seen)) == (-10, 7)
+    assert [epoch["train_loss"] for epoch in trainer.history] == [-2, -7]

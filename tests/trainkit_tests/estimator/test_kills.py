@@ -1,0 +1,35 @@
+"""Real processes, really killed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from .. import launcher, run_python, try_python
+
+SCRIPT = Path(__file__).with_name("killable.py")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "loader", "kills"),
+    [
+        (1, "torch", ["step", "validation", "saving"]),
+        (2, "shuffled", ["saving"]),
+        (3, "ours", ["step"]),
+    ],
+)
+def test_a_killed_run_ends_with_the_same_bits(ranks, loader, kills, tmp_path):
+    pytest.importorskip("trainkit_chunks")
+    alone, killed = tmp_path / "alone", tmp_path / "killed"
+    run_python(*launcher(ranks), SCRIPT, alone, loader)
+    for when in kills:
+        done = try_python(*launcher(ranks), SCRIPT, killed, loader, when)
+        assert done.returncode == -9 or "SIGKILL" in done.stderr, done.stderr
+        assert not (killed / "0.json").exists()
+    done = try_python(*launcher(ranks), SCRIPT, killed, loader)
+    assert (done.returncode, done.stderr.count("Resuming from")) == (0, 1), done.stderr
+
+    expected = (alone / "0.json").read_text()
+    assert 2 < len(json.loads(expected)[0]) < 30  # It stopped early.
+    results = {path.name: path.read_text() for path in killed.iterdir() if path.name != "run.pt"}
+    assert results == {f"{rank}.json": expected for rank in range(ranks)}

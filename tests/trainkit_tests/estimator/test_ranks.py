@@ -1,0 +1,52 @@
+"""The cases of `on_each_rank.py`, through torchrun itself."""
+
+import json
+import types
+
+import pytest
+
+from .. import launcher, try_python
+from . import on_each_rank
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    done = try_python(*launcher(request.param), on_each_rank.__file__, folder)
+    ranks = [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
+    assert len(ranks) == request.param, done.stderr
+    return types.SimpleNamespace(done=done, each=lambda case: [rank[case] for rank in ranks])
+
+
+@pytest.mark.parametrize("name", on_each_rank.ESTIMATORS)
+def test_the_ranks_match_one_process_with_their_batches_joined(run, name):
+    (history, weights), *others = run.each(name)
+    assert others == [[history, weights]] * len(others)
+    expected_history, expected_weights = on_each_rank.train(name, 6)
+    # Equal validation losses also show that each of the 10 samples was counted once.
+    assert history == [pytest.approx(epoch, rel=1e-5) for epoch in expected_history]
+    assert weights == pytest.approx(expected_weights, abs=1e-5)
+
+
+def test_the_ranks_share_out_a_pass(run):
+    for shares in zip(*run.each("shares")):
+        assert sorted(i for share in shares for i in share) == list(range(12))
+        assert len(set(map(len, shares))) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "steps"), [("one more batch", 10), ("one stops", 3), ("one stops later", 5)]
+)
+def test_the_ranks_end_an_epoch_and_a_run_together(run, case, steps):
+    assert set(run.each(case)) == {steps}
+
+
+def test_rank_0_alone_has_a_bar(run):
+    first, *others = run.each("bar")
+    assert (first, set(others)) == (5, {0})
+    assert "Warning" not in run.done.stderr.split("Traceback")[0]
+
+
+def test_a_rank_that_fails_ends_the_run(run):
+    assert run.done.returncode != 0
+    assert "FloatingPointError: The loss is nan at step 3" in run.done.stderr
