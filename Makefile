@@ -21,9 +21,10 @@ lint: .venv/stamp
 
 bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/progress.py
-	.venv-bench/bin/python benchmarks/metrics.py
+	.venv-bench/bin/python benchmarks/metrics.py $(ARGS)
 	.venv-bench/bin/python benchmarks/chunks.py
-	.venv-bench/bin/python benchmarks/estimator.py
+	.venv-bench/bin/python benchmarks/batches.py
+	.venv-bench/bin/python benchmarks/estimator.py $(ARGS)
 
 accuracy: .venv/stamp
 	.venv/bin/python benchmarks/accuracy.py $(ARGS)

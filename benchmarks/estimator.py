@@ -1,10 +1,10 @@
 """The trainer and the loader beside a bare loop, ignite, Lightning and GluonTS, on one thread."""
 
+import argparse
 import contextlib
 import functools
 import io
 import logging
-import sys
 import tempfile
 import time
 import warnings
@@ -16,6 +16,8 @@ from measure import peak_megabytes, print_peak, race, report
 from torch import nn
 
 from trainkit_estimator import PTSEstimator, PTSPredictor, SampleWindows, TrainDataLoader, Trainer
+from trainkit_metrics import MetricLogger
+from trainkit_progress import PauseAwareTqdm
 
 EPOCHS, BATCHES = 4, 250
 CONTEXT, HORIZON = 36, 18
@@ -87,8 +89,33 @@ def with_lightning(batches):
 LEAN = {"accelerator": "cpu", "logger": False, "enable_model_summary": False}
 
 
+def reading_loop(batches):
+    net = MLP().to(batches[0]["x"].device)
+    optimizer = adam(net)
+    for _ in range(EPOCHS):
+        for batch in batches:
+            step(net, optimizer, batch).item()
+
+
+def with_logger(batches):
+    options = {"device": batches[0]["x"].device, "progress": PauseAwareTqdm}
+    Trainer(EPOCHS, logger=MetricLogger(), **options)(MLP(), ["x", "y"], batches)
+
+
+def ready_batches(device):
+    shapes = {"x": (32, 16), "y": (32, 4)}
+    return [{k: torch.randn(v, device=device) for k, v in shapes.items()} for _ in range(BATCHES)]
+
+
+def logged_steps(device):
+    loops = {"bare loop with .item()": reading_loop, "trainkit, bar and logger": with_logger}
+    batches = ready_batches(device)
+    times = race({name: silenced(loop, batches) for name, loop in loops.items()}, rounds=21)
+    report(f"A step on {device}", times, EPOCHS * BATCHES, "on a GPU, at most 1")
+
+
 def steps():
-    batches = [{"x": torch.randn(32, 16), "y": torch.randn(32, 4)} for _ in range(BATCHES)]
+    batches = ready_batches("cpu")
     loops = {
         "bare loop, no bar": bare_loop,
         "trainkit": with_trainkit,
@@ -177,7 +204,9 @@ def drain(loader):
 
 def memory():
     print("\nPeak memory of train() on M3 monthly, in a new process\n  goal: flat")
-    short, long = (peak_megabytes(__file__, epochs) for epochs in (EPOCHS, 10 * EPOCHS))
+    short, long = (
+        peak_megabytes(__file__, "--peak-of-epochs", epochs) for epochs in (EPOCHS, 10 * EPOCHS)
+    )
     for count, peak in (EPOCHS * BATCHES, short), (10 * EPOCHS * BATCHES, long):
         print(f"  {f'{count:,} steps':<40}{peak:>12.1f} MB{peak / short:>10.3f}x")
 
@@ -196,10 +225,14 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    if sys.argv[1:]:
-        train_trainkit(m3(), 32, epochs=int(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="on another, time only the logged step")
+    parser.add_argument("--peak-of-epochs", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.peak_of_epochs:
+        train_trainkit(m3(), 32, epochs=args.peak_of_epochs)
         print_peak()
     else:
-        steps()
-        forecasting()
-        memory()
+        logged_steps(args.device)
+        for part in (steps, forecasting, memory) if args.device == "cpu" else ():
+            part()

@@ -1,5 +1,6 @@
 """MetricLogger beside the copied loggers' design, torchmetrics, ignite and tqdm's postfix."""
 
+import argparse
 import collections
 import contextlib
 import io
@@ -81,7 +82,7 @@ def averaging(cls):
     return per_item(loop, UPDATES // 50)
 
 
-def updates():
+def updates(device):
     from ignite.metrics import Average
     from torchmetrics import MeanMetric
 
@@ -90,9 +91,9 @@ def updates():
     peers = {"torchmetrics": averaging(MeanMetric), "ignite": averaging(Average)}
     times = race({"trainkit": floats["trainkit"], **peers})
     report("The same", times, 1, "torchmetrics takes at least 50 times as long")
-    loss = torch.tensor(0.5)
+    loss = torch.tensor(0.5, device=device)
     tensors = {"baseline": logging(BaselineLogger, loss), "trainkit": logging(MetricLogger, loss)}
-    report("update(loss=CPU tensor)", race(tensors), 1, "none")
+    report(f"update(loss=tensor on {device})", race(tensors), 1, "none")
 
 
 class Terminal(io.StringIO):
@@ -165,7 +166,9 @@ def memory():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    updates()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="of the tensors that are logged")
+    updates(parser.parse_args().device)
     loops()
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as folder:
