@@ -6,12 +6,14 @@ started again, it goes on from its checkpoint, and ends with the same weights.
 
 import argparse
 import functools
+import gc
 import os
 from pathlib import Path
 
 import h5py
 import numpy as np
 import torch
+import torch.distributed.nn  # Imported after the group starts, it would keep that from ending.
 from torch import nn
 
 from trainkit_chunks import ShuffledBatches, map_chunks
@@ -104,6 +106,7 @@ def main():
         trainer(net, ["x", "y"], training, validation)
         logger.synchronize_between_processes()
         if ranks > 1:
+            gc.collect()  # The finished run still holds the group.
             torch.distributed.destroy_process_group()
         if rank == 0:
             print(f"Means over the run: {logger}")

@@ -1,11 +1,12 @@
 """The cases of `on_each_rank.py`, through torchrun itself."""
 
 import json
+import sys
 import types
 
 import pytest
 
-from .. import launcher, try_python
+from .. import launcher, run_python, try_python
 from . import on_each_rank
 
 
@@ -50,3 +51,16 @@ def test_rank_0_alone_has_a_bar(run):
 def test_a_rank_that_fails_ends_the_run(run):
     assert run.done.returncode != 0
     assert "FloatingPointError: The loss is nan at step 3" in run.done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import atexit, pathlib, torch, trainkit_estimator as kit
+def report():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print("left" if any("gloo" in name for name in names) else "ended", flush=True)
+atexit.register(report)
+kit.Trainer(1, checkpoint_path="run.pt")(torch.nn.Linear(1, 1), None, [torch.ones(1, 1)])
+""")
+    assert run_python(*launcher(2), "script.py", cwd=tmp_path).count("ended") == 2
