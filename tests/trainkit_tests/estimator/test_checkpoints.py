@@ -42,6 +42,10 @@ def jitter(entry):
     return {**entry, "x": entry["x"] + np.random.rand() + torch.rand(()).item()}
 
 
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
 def torch_loader(**options):
     return DataLoader(TensorDataset(*batches([20])[0].values()), 4, shuffle=True, **options)
 
@@ -136,7 +140,7 @@ def test_weights_that_turn_nan_are_not_saved(path):
     trainer = quiet(checkpoint_path=path, checkpoint_every=1, callbacks=[Hooks(spoil_gradient)])
     with pytest.raises(FloatingPointError, match="after step 3"):
         trainer(new_net(), None, batches())
-    assert torch.load(path, weights_only=True)["step"] == 2
+    assert torch.load(path, weights_only=True)["shared"]["position"]["step"] == 2
 
 
 def rewrite(change):
@@ -175,6 +179,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(path, spoil, 
         ({"width": 9}, {}, r"another network: it has \{'layers.0.weight': \[8, 3\]"),
         ({"norm": True}, {}, r"another network: it has \{'layers.1.weight': None"),
         ({}, {"optimizer": torch.optim.RMSprop}, "another optimizer: it has Adam"),
+        ({}, {"scheduler": halving}, "another scheduler: it has None"),
     ],
 )
 def test_another_runs_checkpoint_changes_no_weight(path, net, settings, message):
@@ -183,6 +188,51 @@ def test_another_runs_checkpoint_changes_no_weight(path, net, settings, message)
     with pytest.raises(ValueError, match=message):
         quiet(checkpoint_path=path, **settings)(other, None, batches())
     assert same_weights(other, new_net(**net))
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes", "message"),
+    [
+        ({"seed": 1}, (4, 5), "another seed: it has 0, and this run has 1"),
+        ({}, (2, 5), "another batch size: it has 4, and this run has 2"),
+        ({}, (4, 6), "another epoch length: it has 5, and this run has 6"),
+    ],
+)
+def test_a_run_that_draws_other_batches_resumes_with_a_warning(path, settings, sizes, message):
+    def loader(batch_size, length):
+        return TrainDataLoader(table(), Identity(), batch_size, None, length)
+
+    quiet(checkpoint_path=path)(new_net(), None, loader(4, 5))
+    trainer = quiet(epochs=3, checkpoint_path=path, **settings)
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        trainer(new_net(), None, loader(*sizes))
+    assert ([warning.filename for warning in caught], len(trainer.history)) == ([__file__], 3)
+
+
+def test_an_epoch_that_has_become_shorter_than_its_used_part_is_an_error(path):
+    trainer = quiet(checkpoint_path=path, checkpoint_every=1, callbacks=[interrupt_at(5)])
+    with pytest.raises(KeyboardInterrupt):
+        trainer(new_net(), None, Stream(batches()))
+    with pytest.raises(ValueError, match="4 batches into an epoch, but train_iter has fewer"):
+        trainer(new_net(), None, Stream(batches()[:3]))
+
+
+def test_a_new_learning_rate_takes_effect_and_an_unchanged_one_keeps_a_callbacks_change(path):
+    def halve(state):
+        state.optimizer.param_groups[0]["lr"] /= 2
+        rates.append(state.optimizer.param_groups[0]["lr"])
+
+    rates, options = [], {"callbacks": [Hooks(epoch=halve)], "checkpoint_path": path}
+    for epochs, rate in (1, 0.8), (2, 0.8), (3, 0.01), (4, 0.01):
+        quiet(epochs=epochs, learning_rate=rate, **options)(new_net(), None, batches())
+    assert rates == [0.4, 0.2, 0.005, 0.0025]
+
+
+def test_a_new_learning_rate_under_a_scheduler_is_refused(path):
+    options = {"scheduler": halving, "checkpoint_path": path}
+    quiet(learning_rate=0.1, **options)(new_net(), None, batches())
+    with pytest.raises(ValueError, match=r"it has ExponentialLR from the rate \[0.1\]"):
+        quiet(learning_rate=0.01, **options)(new_net(), None, batches())
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(path):
