@@ -94,7 +94,7 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
         ({"axis": -4}, "axis .* got -4"),
         ({"memory": -1}, "memory .* got -1"),
         ({"mask": np.ones(3, bool)}, r"mask has the shape \(3,\)"),
-        ({"progress": True}, "progress must be callable"),
+        ({"progress": True}, "progress must be None or a class"),
     ],
 )
 def test_a_bad_argument_is_named_before_any_read(options, message):
