@@ -6,7 +6,6 @@ started again, it goes on from its checkpoint, and ends with the same weights.
 
 import argparse
 import functools
-import gc
 import os
 from pathlib import Path
 
@@ -38,10 +37,8 @@ class Classifier(nn.Module):
 def make_file(path, samples):
     """Write noisy samples, sorted by class: the worst order for a shuffle buffer."""
     rng, unfinished = np.random.default_rng(0), path.with_suffix(".tmp")
-    centres, labels = (
-        rng.normal(0, 0.25, (CLASSES, FEATURES)),
-        np.arange(samples) * CLASSES // samples,
-    )
+    centres = rng.normal(0, 0.25, (CLASSES, FEATURES))
+    labels = np.arange(samples) * CLASSES // samples
     with h5py.File(unfinished, "w") as file:
         file["y"] = labels
         options = {"chunks": (32, FEATURES), "compression": "lzf"}
@@ -87,17 +84,13 @@ def main():
         checkpoint_path=args.out / f"large-{ranks}.pt",
         checkpoint_every=200,
     )
-    if (
-        ranks > 1
-    ):  # The trainer would start the group itself, but the others must wait for the file.
+    if ranks > 1:  # The trainer would start the group, but the others must wait for the file.
         torch.distributed.init_process_group("nccl" if trainer.device.type == "cuda" else "gloo")
         torch.distributed.barrier()
 
     with h5py.File(args.out / "large.h5") as file:
         data, memory = {"x": file["x"], "y": file["y"]}, (args.memory, "MiB")
-        tenth = (
-            np.arange(len(file["y"])) // 32 % 10
-        )  # By chunks, so that a split reads only its own.
+        tenth = np.arange(len(file["y"])) // 32 % 10  # By chunks: a split reads only its own.
         shared = {"seed": 0, "memory": memory, "rank": rank, "world_size": ranks}
         training = ShuffledBatches(data, 128, mask=tenth > 1, **shared)
         validation = ShuffledBatches(data, 512, mask=tenth == 1, shuffle=False, **shared)
@@ -106,7 +99,6 @@ def main():
         trainer(net, ["x", "y"], training, validation)
         logger.synchronize_between_processes()
         if ranks > 1:
-            gc.collect()  # The finished run still holds the group.
             torch.distributed.destroy_process_group()
         if rank == 0:
             print(f"Means over the run: {logger}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+MODULES = "progress", "metrics", "chunks", "estimator"
 
 
 def child_environment():

@@ -1,13 +1,10 @@
 """Arguments, masks and passes."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 from trainkit_chunks import ChunkedView, FullView, MaskedView, izipChunkItems
 
-from .. import ROOT, run_python
 from .storage import Counted, ramp, rows, stored
 
 A = ramp(2, 3, 4)
@@ -123,18 +120,3 @@ def test_zipping_views_whose_blocks_differ_is_an_error():
     with pytest.raises(ValueError, match="give each order='C'"):
         izipChunkItems(*(view.items() for view in tiled))
     assert list(izipChunkItems("ab", range(5))) == [("a", 0), ("b", 1)]
-
-
-def test_a_renamed_copy_runs_with_numpy_alone(tmp_path):
-    shutil.copy(ROOT / "trainkit_chunks.py", tmp_path / "stacks.py")
-    script = f"""
-import sys
-sys.path.insert(0, {str(tmp_path)!r})
-sys.modules.update(dict.fromkeys(["torch", "tqdm", "h5py", "zarr", "psutil", "trainkit_chunks"]))
-import numpy as np, stacks
-data = np.ones((3, 2))
-for _, block in stacks.MaskedView(data, [0, 2], readonly=False).items():
-    block *= 2
-print(stacks.map_chunks(lambda block: block.sum(1), data), stacks.chunks_in_memory((9,), "f4") > 0)
-"""
-    assert run_python("-I", "-W", "error", "-c", script) == "[4. 2. 4.] True\n"

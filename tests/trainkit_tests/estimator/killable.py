@@ -15,7 +15,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from trainkit_chunks import ShuffledBatches
 from trainkit_estimator import Identity, TrainDataLoader
 from trainkit_tests.estimator.models import Hooks, batches, new_net, quiet
 
@@ -33,6 +32,8 @@ def loader():
     if kind == "ours":
         return TrainDataLoader([{"x": a, "y": b} for a, b in zip(x, y)], Identity(), 4, None, 5)
     if kind == "shuffled":
+        from trainkit_chunks import ShuffledBatches
+
         return ShuffledBatches((x, y), 4, seed=0, rank=RANK, world_size=RANKS)
     data = TensorDataset(x, y)
     order = {"sampler": DistributedSampler(data, RANKS, RANK)} if RANKS > 1 else {"shuffle": True}

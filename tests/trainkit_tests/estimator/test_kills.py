@@ -19,7 +19,8 @@ SCRIPT = Path(__file__).with_name("killable.py")
     ],
 )
 def test_a_killed_run_ends_with_the_same_bits(ranks, loader, kills, tmp_path):
-    pytest.importorskip("trainkit_chunks")
+    if loader == "shuffled":
+        pytest.importorskip("trainkit_chunks")
     alone, killed = tmp_path / "alone", tmp_path / "killed"
     run_python(*launcher(ranks), SCRIPT, alone, loader)
     for when in kills:

@@ -54,13 +54,19 @@ def test_a_rank_that_fails_ends_the_run(run):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
-def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
-    (tmp_path / "script.py").write_text("""
+@pytest.mark.parametrize("own_group", [False, True])
+def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
 import atexit, pathlib, torch, trainkit_estimator as kit
 def report():
     names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
     print("left" if any("gloo" in name for name in names) else "ended", flush=True)
 atexit.register(report)
+if {own_group}:
+    import torch.distributed.nn
+    torch.distributed.init_process_group("gloo")
 kit.Trainer(1, checkpoint_path="run.pt")(torch.nn.Linear(1, 1), None, [torch.ones(1, 1)])
+if {own_group}:
+    torch.distributed.destroy_process_group()
 """)
     assert run_python(*launcher(2), "script.py", cwd=tmp_path).count("ended") == 2

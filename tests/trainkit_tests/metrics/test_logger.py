@@ -1,13 +1,12 @@
 """The logger's meters and strings."""
 
 import math
-import shutil
 
 import pytest
 
 from trainkit_metrics import MetricLogger, SmoothedValue
 
-from .. import ROOT, run_python
+from .. import run_python
 
 
 def test_meters_appear_on_first_use_and_none_is_skipped():
@@ -97,21 +96,3 @@ def test_bad_input_is_named_and_changes_no_meter(call, error, message):
 def test_importing_it_imports_neither_torch_nor_numpy():
     script = "import sys, trainkit_metrics; print({'torch', 'numpy'} & set(sys.modules))"
     assert run_python("-c", script) == "set()\n"
-
-
-def test_a_renamed_copy_runs_with_tqdm_alone(tmp_path):
-    shutil.copy(ROOT / "trainkit_metrics.py", tmp_path / "meters.py")
-    script = f"""
-import pickle, sys
-sys.path.insert(0, {str(tmp_path)!r})
-sys.modules.update(torch=None, numpy=None, trainkit_metrics=None)
-from meters import MetricLogger
-logger = MetricLogger()
-for step in logger.log_every(range(3), "Alone", verbose=3):
-    with logger.paused():
-        logger.update(loss=step)
-print(pickle.loads(pickle.dumps(logger)))
-"""
-    summary, last = run_python("-I", "-W", "error", "-c", script).splitlines()
-    assert summary.startswith("Alone  loss: 1.000")
-    assert last == "loss: 1.000"
