@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import sys
+import types
 
 import torch
 import torch.distributed as dist
@@ -108,6 +109,15 @@ def not_synchronised(logger):
             logger.update(loss=1 / item)
     list(logger.log_every(range(3), sync=False))
     list(logger.log_every(range(3), 1))
+
+
+@case
+def with_a_bar(logger):
+    def bar(**options):
+        print("bar")
+        return types.SimpleNamespace(update=int, close=int)
+
+    list(logger.log_every(range(3), verbose=0, progress=bar))
 
 
 @case

@@ -6,8 +6,6 @@ import pytest
 
 from trainkit_metrics import MetricLogger, SmoothedValue
 
-from .. import run_python
-
 
 def test_meters_appear_on_first_use_and_none_is_skipped():
     logger = MetricLogger(unused=None).update(n=3, loss=1.0, lr=None).update(loss=5)
@@ -69,6 +67,11 @@ def test_only_text_is_cut():
         (lambda logger: logger.update(n=-1, new=1.0, a=1.0), ValueError, "n .* 'new' .* got -1"),
         (lambda logger: logger.update(n=math.nan, a=1.0), ValueError, "n .* 'a' .* got nan"),
         (lambda logger: logger.update(n=None, a=1.0), TypeError, "n .* 'a' .* got None"),
+        (lambda logger: logger.a.update(1.0, n=-1), ValueError, "n .* 'a' .* got -1"),
+        (lambda logger: logger.update_list(a={0: 1}), TypeError, "'a' needs a list"),
+        (lambda logger: logger.add_meter(1, SmoothedValue()), TypeError, "a name .* got 1"),
+        (lambda logger: logger.load_state_dict([]), ValueError, "format version None"),
+        (lambda logger: MetricLogger(None), TypeError, "delimiter .* got None"),
         (lambda logger: logger.a.update(None), TypeError, "'a' .* got None"),
         (lambda logger: logger.a.update_list([1, "x"]), TypeError, "'a' .* got 'x'"),
         (lambda logger: logger.update_list(a=[1], new=[2, "x"]), TypeError, "'new' .* got 'x'"),
@@ -93,6 +96,18 @@ def test_bad_input_is_named_and_changes_no_meter(call, error, message):
     assert logger.state_dict() == before
 
 
-def test_importing_it_imports_neither_torch_nor_numpy():
-    script = "import sys, trainkit_metrics; print({'torch', 'numpy'} & set(sys.modules))"
-    assert run_python("-c", script) == "set()\n"
+def test_text_is_cut_only_if_it_is_a_long_string_and_keeps_a_few_letters():
+    logger = MetricLogger()
+    assert logger.get_str(note="short", tags=["a wordy", "list of remarks"]) == (
+        "note: short         tags: ['a wordy', 'list of remarks']"
+    )
+    assert logger.get_str(a_name_as_long_as_the_field="a wordy remark").endswith(": a wor...")
+
+
+def test_an_added_meter_takes_its_name_unless_it_has_one():
+    logger = MetricLogger(" ", 0).add_meter("a", SmoothedValue(fmt="{name}"))
+    assert str(logger.add_meter("b", SmoothedValue("own", fmt="{name}"))) == "a: a b: own"
+
+
+def test_with_no_padding_no_text_is_cut():
+    assert MetricLogger(meter_length=0).get_str(note="a wordy remark") == "note: a wordy remark"

@@ -174,3 +174,36 @@ def test_memory_is_read_only_if_cuda_is_in_use(in_use, field, monkeypatch, capsy
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
     list(MetricLogger().log_every([0], verbose=3))
     assert "".join(re.findall("max mem: .* MB", capsys.readouterr().out)) == field
+
+
+def test_memory_is_read_at_the_end_and_shown_only_if_asked_for(monkeypatch, capsys):
+    peaks = iter(range(2**20, 2**30, 2**20))
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, max_memory_allocated=peaks.__next__)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
+    logger = MetricLogger()
+    list(logger.log_every([0], verbose=0))
+    assert logger.memory.max == 1
+    list(logger.log_every([0], print_freq=1, verbose=2))
+    step, summary = capsys.readouterr().out.splitlines()
+    assert step.endswith("max mem: 2 MB")
+    assert "mem" not in summary
+
+
+def test_it_takes_an_indexable_with_a_short_length_and_no_header(wait, capsys):
+    class Loader:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return "ab"[index]
+
+    for _ in MetricLogger("|", 0).log_every(Loader(), 1, None, verbose=0):
+        wait(5)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line[:16] for line in lines] == ["[0/1]|eta: 00:00", "[1/1]|eta: 00:00"]
+
+
+def test_a_bar_that_draws_needs_no_postfix():
+    bar = Bar()
+    bar.update = lambda n: True
+    assert list(MetricLogger().log_every("ab", verbose=0, progress=bar)) == ["a", "b"]

@@ -179,3 +179,15 @@ def test_memory_is_flat_with_a_window_and_8_bytes_a_value_without(window, most):
         assert tracemalloc.get_traced_memory()[0] < most
     finally:
         tracemalloc.stop()
+
+
+def test_a_format_of_the_users_own_is_kept_for_a_small_value():
+    assert str(SmoothedValue(fmt="{global_avg:.1f}").update(1e-4)) == "0.0"
+
+
+def test_nonfinite_is_right_as_the_first_statistic_read():
+    assert SmoothedValue().update(math.inf).nonfinite == 1
+
+
+def test_the_median_of_one_tiny_value_is_that_value():
+    assert SmoothedValue().update(5e-324).median == 5e-324

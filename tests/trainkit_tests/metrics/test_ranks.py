@@ -54,6 +54,7 @@ def test_only_rank_0_prints_and_its_summary_is_of_all(group):
     first, *others = group.each("twice", "printed")
     assert first.startswith(f"Epoch  loss: {(len(group) - 1) / 2:.3f}")
     assert {*others, *group.each("not_synchronised", "printed")[1:]} == {""}
+    assert group.each("with_a_bar", "printed") == ["bar\n"] + [""] * len(others)
 
 
 def test_twenty_meters_take_one_collective_and_five_hundred_two(group):

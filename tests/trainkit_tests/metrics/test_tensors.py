@@ -160,3 +160,47 @@ def test_meters_synchronise_over_nccl(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert logger.as_dict() == {"loss": 2}
+
+
+def test_floats_and_tensors_keep_their_order_through_the_logger():
+    logger = MetricLogger()
+    for value in 1.0, 2.0, remote(3.0), 4.0:
+        logger.update(x=value)
+    assert list(logger.x.deque) == [1, 2, 3, 4]
+
+
+def test_values_from_two_devices_are_never_joined():
+    class Second(Remote):
+        device = torch.device("cpu", 1)
+
+    meter, reads = SmoothedValue().update(remote(1.0)), Remote.reads
+    meter.update(torch.tensor(2.0).as_subclass(Second))
+    assert (Remote.reads - reads, list(meter.deque)) == (1, [1, 2])
+
+
+def test_update_list_refuses_one_tensor():
+    with pytest.raises(TypeError, match="needs a list"):
+        SmoothedValue().update_list(torch.tensor(1.0))
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [("gloo", "cpu"), ("nccl", "cuda"), ("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu")],
+)
+def test_a_sync_goes_through_a_device_that_the_backend_serves(backend, device, monkeypatch):
+    class Sent(Exception):  # noqa: N818
+        pass
+
+    def to(tensor, where):
+        raise Sent(where)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: backend, raising=False)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    with pytest.raises(Sent, match=device):
+        SmoothedValue().synchronize_between_processes()
+
+
+def test_skipped_values_do_not_push_others_out_of_the_window():
+    values = [remote(value) for value in (1.0, 2.0, 3.0, float("nan"), float("inf"))]
+    assert list(SmoothedValue(2, skip_nonfinite=True).update_list(values).deque) == [2, 3]

@@ -22,6 +22,7 @@ for step in logger.log_every(range(10), "Epoch 1", tqdm_header="It"):
         (40, "", "loss: 0.500"),
         (60, "\t", "loss: 0.500  accuracy: 12345.678"),
         (72, "", "loss: 0.500  accuracy: 12345.678  lr: 1.00e-04"),
+        (77, " | ", "loss: 0.500 | accuracy: 12345.678 | lr: 1.00e-04"),
         (80, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
         (200, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
     ],
@@ -31,16 +32,19 @@ def test_the_live_line_has_the_whole_meters_that_fit(columns, delimiter, meters)
     assert during == [f"  It 4/10, {meters} [00:04<00:06]"]
     assert after[0].startswith("  Epoch 1 ")
     summary = "Epoch 1 loss: 0.500 accuracy: 12345.678 lr: 1.00e-04 total time: 10.000 s"
-    assert "".join("".join(after).split()) == summary.replace(" ", "")
+    assert "".join("".join(after).replace("|", "").split()) == summary.replace(" ", "")
 
 
-@pytest.mark.parametrize("no_colour", ["", "1"])
-def test_names_are_coloured_unless_no_color_is_set(no_colour, monkeypatch):
-    monkeypatch.setenv("NO_COLOR", no_colour)
-    monkeypatch.setenv("TERM", "xterm")
+@pytest.mark.parametrize(
+    ("no_color", "term", "coloured"),
+    [("", "xterm", True), ("1", "xterm", False), ("", "dumb", False)],
+)
+def test_names_are_coloured_unless_the_user_says_no(no_color, term, coloured, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setenv("TERM", term)
     output = raw_output(SCRIPT.format(delimiter="") + "print(repr(str(logger)))", 200)
     live, summary = output.split(b"Epoch 1")
-    assert [b"\x1b[32mloss\x1b[0m" in part for part in (live, summary)] == [not no_colour] * 2
+    assert [b"\x1b[32mloss\x1b[0m" in part for part in (live, summary)] == [coloured] * 2
     assert b"'loss: 0.500 " in output
 
 

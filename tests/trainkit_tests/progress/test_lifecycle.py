@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -148,3 +149,18 @@ print(*[warning.message for warning in caught], sep="\\n")
     *lines, warning = run_python("-c", script, cwd=tmp_path).splitlines()
     assert lines == ["3 00:00", "3 00:00"]
     assert f"no {name}," in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "draws"), [({}, False), ({"nolock": True}, True), ({"lock_args": (False,)}, False)]
+)
+def test_refresh_treats_the_lock_as_tqdm_does(make_bar, out, monkeypatch, options, draws):
+    bar, lock = make_bar(total=1), threading.Lock()
+    monkeypatch.setattr(PauseAwareTqdm, "_lock", lock)
+    before, thread = len(out.frames), threading.Thread(target=bar.refresh, kwargs=options)
+    with lock:
+        thread.start()
+        thread.join(10 if options else 0.2)
+        assert (thread.is_alive(), len(out.frames) > before) == (not options, draws)
+    thread.join()
+    monkeypatch.undo()

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from trainkit_progress import PauseAwareTqdm
+
 
 def test_a_slow_start_does_not_dilute_the_closing_rate(make_bar, clock, out):
     with make_bar(total=100) as bar:
@@ -67,3 +69,33 @@ def test_the_log_interval_is_wall_time(make_bar, clock, out):
     clock.steps(bar, 2)
     clock.pause(bar, 60)
     assert "2/25 [00:02<" in out.getvalue()
+
+
+def test_wall_remaining_follows_the_pace_and_leaves_out_initial_items(make_bar, clock):
+    bar = make_bar(total=700, initial=500)
+    clock.steps(bar, 1, seconds=60)
+    clock.steps(bar, 99)
+    clock.pause(bar, 100)
+    assert bar.format_dict["wall_remaining_s"] == pytest.approx(200)
+
+
+def test_wall_remaining_is_unknown_before_any_time_and_zero_past_the_total(make_bar, clock):
+    bar = make_bar(total=2, bar_format="{wall_remaining}")
+    bar.update()
+    assert str(bar) == "?"
+    clock.steps(bar, 5)
+    assert bar.format_dict["wall_remaining_s"] == 0
+
+
+@pytest.mark.parametrize(("desc", "start"), [(None, "paused:   0%"), ("fit", "fit (paused):   0%")])
+def test_the_default_line_says_that_it_is_paused(make_bar, out, desc, start):
+    with make_bar(total=5, desc=desc).paused():
+        assert out.frames[-1].startswith(start)
+    assert "paused" not in out.frames[-1]
+
+
+def test_a_log_line_reaches_the_file_at_once_even_if_it_repeats(clock, tmp_path):
+    options = {"log_interval": 10, "bar_format": "alive"}
+    with open(tmp_path / "log", "w") as log, PauseAwareTqdm(file=log, **options) as bar:
+        clock.steps(bar, 20)
+        assert (tmp_path / "log").read_text() == "alive\n" * 2

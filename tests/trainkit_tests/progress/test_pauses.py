@@ -216,3 +216,43 @@ def test_every_second_is_either_work_or_pause(make_bar, clock, events):
             clock.wait(seconds)
             spent[depth > 0] += seconds
             assert (bar.format_dict["elapsed"], bar.paused_seconds) == (spent[False], spent[True])
+
+
+def test_a_draw_that_fails_as_a_pause_opens_leaves_the_clock_running(make_bar, clock):
+    bar = make_bar(total=10)
+    bar.bar_format = "{pased}"
+    with pytest.raises(KeyError, match="pased"):
+        clock.pause(bar, 60)
+    bar.bar_format = None
+    clock.steps(bar, 2)
+    assert bar.format_dict["elapsed"] == 2
+
+
+def test_unpause_outside_a_pause_drops_the_idle_time_as_in_tqdm(make_bar, clock):
+    bar = make_bar(total=100)
+    clock.steps(bar, 10)
+    clock.wait(60)
+    bar.unpause()
+    assert bar.format_dict["elapsed"] == 10
+
+
+def test_a_closed_bar_does_not_sync_again(make_bar, clock):
+    calls = []
+    with make_bar(total=10, sync=lambda: calls.append("sync")) as bar:
+        clock.pause(bar, 1)
+    clock.pause(bar, 1)
+    assert len(calls) == 2
+
+
+def test_a_thread_that_pauses_while_another_syncs_waits_its_turn(make_bar, clock):
+    def sync():
+        syncs.append(threading.current_thread())
+        if len(syncs) == 1:
+            other.start()
+            other.join(0.2)  # Time enough to get in, were it allowed.
+
+    syncs, bar = [], make_bar(total=10, sync=sync)
+    other = threading.Thread(target=bar.paused().__enter__)
+    with bar.paused():
+        other.join()
+    assert syncs == [threading.current_thread()]
