@@ -1,5 +1,6 @@
 """Resuming, with an exception in place of the kill so that every step can be tried."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -259,12 +260,41 @@ def test_persistent_workers_get_a_warning(path):
         quiet(checkpoint_path=path)(new_net(), None, Persistent(batches()))
 
 
+class Notes(Callback):
+    """Notes the weight and a random number at each step."""
+
+    def __init__(self):
+        self.rows = np.empty((0, 2))
+
+    def on_step_end(self, state):
+        self.rows = np.vstack([self.rows, [state.net.weight.item(), random.random()]])
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def go_down_a_slope(*callbacks, **checkpoints):
+    """Two epochs of 3 steps. The slope is 1 in training, and -1 in validation."""
+    net, notes = torch.nn.Linear(1, 1, bias=False), Notes()
+    torch.nn.init.zeros_(net.weight)
+    trainer = quiet(
+        optimizer=lambda parameters: torch.optim.SGD(parameters, 1, momentum=0.5),
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5),
+        callbacks=[notes, *callbacks],
+        **checkpoints,
+    )
+    trainer(net, None, [torch.ones(1, 1)] * 3, [-torch.ones(1, 1)])
+    return net.weight.item(), trainer.history, notes.rows.tolist()
+
+
 def test_the_stored_sample_of_version_1_still_resumes(path):
-    # It is 3 steps of SGD at rate 1 down a slope of 1, from 0, into the first of two epochs of 5.
-    shutil.copy(Path(__file__).with_name("checkpoint_v1.pt"), path)
-    net, seen = torch.nn.Linear(1, 1, bias=False), []
-    options = {"optimizer": lambda p: torch.optim.SGD(p, 1), "callbacks": [Hooks(seen.append)]}
-    trainer = quiet(checkpoint_path=path, **options)
-    trainer(net, None, [torch.ones(1, 1)] * 5)
-    assert (net.weight.item(), len(seen)) == (-10, 7)
-    assert [epoch["train_loss"] for epoch in trainer.history] == [-2, -7]
+    shutil.copy(Path(__file__).with_name("checkpoint_v1.pt"), path)  # Saved after step 4.
+    seen = []
+    best, history, notes = resumed = go_down_a_slope(Hooks(seen.append), checkpoint_path=path)
+    assert [state.step for state in seen] == [5, 6]
+    assert [weight for weight, _ in notes] == [-1, -2.5, -4.25, -6.125, -8.0625, -9.046875]
+    assert (best, [epoch["validation_loss"] for epoch in history]) == (-4.25, [4.25, 9.046875])
+    assert resumed == go_down_a_slope()

@@ -48,6 +48,15 @@ def test_the_stored_sample_of_version_1_still_loads():
     assert guess.item() == pytest.approx(0.5 * np.tanh(3 * 0.5 + 0.25) + 0.25)
 
 
+def test_the_stored_sample_of_a_chains_state_still_loads():
+    scaling = {"version": 1, "field": "target", "mean": [2.0], "std": [4.0]}
+    windows = {"version": 1, "context_length": 2, "prediction_length": 1}
+    chain = Identity() + Standardize("target") + SampleWindows(2, 1)
+    chain.load_state_dict({"version": 1, "steps": [{}, scaling, windows]})
+    (window,) = chain([{"target": [[0], [6], [10]]}], is_train=False)
+    assert window["past_target"].tolist() == [[1], [2]]
+
+
 class Learned(Identity):
     state = None
 

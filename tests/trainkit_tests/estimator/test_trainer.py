@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from trainkit_estimator import Callback, Trainer
+from trainkit_estimator import Callback, PTSPredictor, Trainer
 
-from .models import Hooks, batches, new_net, quiet, same_weights
+from .models import Hooks, RegressionEstimator, batches, new_net, quiet, same_weights, table
 
 
 def adam(parameters):
@@ -108,12 +108,37 @@ def test_fields_with_other_names_than_the_parameters_go_by_position():
     assert same_weights(ours, theirs)
 
 
-def test_the_first_element_of_an_output_is_the_loss():
+@pytest.mark.parametrize(
+    "form", [lambda loss: (loss, "extra"), lambda loss: {"a": 0, "loss": loss}]
+)
+def test_the_loss_is_found_among_other_outputs(form):
     ours, theirs = new_net(), new_net()
-    ours.register_forward_hook(lambda module, inputs, loss: (loss, "extra"))
+    ours.register_forward_hook(lambda module, inputs, loss: form(loss))
     for net in ours, theirs:
         quiet()(net, None, batches())
     assert same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize(("output", "kind"), [({"logits": 0}, "dict"), ((0.5,), "float")])
+def test_an_output_with_no_loss_tensor_is_refused(output, kind):
+    net = new_net()
+    net.register_forward_hook(lambda *_: output)
+    with pytest.raises(TypeError, match=f"must return the loss tensor.* got a {kind}"):
+        quiet()(net, None, batches())
+
+
+def test_what_is_no_network_is_refused_wherever_one_is_taken():
+    class Forgetful(RegressionEstimator):
+        def create_training_network(self, device):
+            new_net()
+
+    for call in (
+        lambda: quiet()(nn.Linear, None, batches()),
+        lambda: Forgetful().train(table()),
+        lambda: PTSPredictor(None, 1, None, None, None, None),
+    ):
+        with pytest.raises(TypeError, match=r"must be an instance of torch.nn.Module, got [<N]"):
+            call()
 
 
 def test_history_weighs_batches_by_rows_and_holds_the_latest_run():

@@ -178,7 +178,9 @@ def test_values_from_two_devices_are_never_joined():
     assert (Remote.reads - reads, list(meter.deque)) == (1, [1, 2])
 
 
-def test_update_list_refuses_one_tensor():
+def test_a_weight_is_one_number_and_a_list_is_not():
+    with pytest.raises(TypeError, match=r"weight n .* must be a number"):
+        SmoothedValue().update(1.0, n=torch.ones(2))
     with pytest.raises(TypeError, match="needs a list"):
         SmoothedValue().update_list(torch.tensor(1.0))
 

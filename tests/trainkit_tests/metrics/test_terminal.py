@@ -35,6 +35,10 @@ def test_the_live_line_has_the_whole_meters_that_fit(columns, delimiter, meters)
     assert "".join("".join(after).replace("|", "").split()) == summary.replace(" ", "")
 
 
+def test_a_terminal_too_narrow_for_any_meter_gets_the_count():
+    assert screens(SCRIPT.format(delimiter=""), 12)[0][0].startswith("  It 4/10")
+
+
 @pytest.mark.parametrize(
     ("no_color", "term", "coloured"),
     [("", "xterm", True), ("1", "xterm", False), ("", "dumb", False)],
