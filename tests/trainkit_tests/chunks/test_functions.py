@@ -35,6 +35,7 @@ PARTS = [[(slice(0, 4), 4)], [(slice(0, 1), 1), (slice(1, 2), 1)], [(slice(0, 2)
         lambda m: [*m.chunkIndexGen(0, 7, 3), *m.chunkIndexGen(6, -1, -3)],
         lambda m: m.chunkIndexParameters((2, 3, 4), 0, chunkAxes=(-1,)),
         lambda m: m.chunkIndexParameters((2, 3, 4), 5, (1,), None, (slice(1, 2),), "F"),
+        lambda m: m.chunkIndexParameters((2, 3), 4),
         lambda m: list(m.chunkIndexProduct(PARTS, (2,), (0, 1))),
         lambda m: [m.intListIndexAxis((2, 3, 4), axes) for axes in ([], [2], [2, 1], [0, 2])],
         lambda m: list(m.fullChunkIndex((2, 3, 4, 5), 3, chunkAxes=(3, 0), defaultOrder="F")[0]),
@@ -75,3 +76,10 @@ def test_a_containers_limit_is_found(line, file, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert min(chunks._memory_limits(tmp_path)) == 4096
+
+
+def test_a_limit_is_found_with_no_sysconf_and_no_list_of_groups(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.sysconf", raising=False)
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("4096")
+    assert list(chunks._memory_limits(tmp_path)) == [4096]

@@ -26,6 +26,7 @@ def test_fn_gets_its_own_block_of_the_type_asked_for():
     data = A.copy()
     assert map_chunks(spoil, data, axis=0, dtype="f4").tolist() == [[1, 1]] * 3
     assert np.array_equal(data, A)
+    assert map_chunks(np.negative, A.astype("i2")).dtype == "i2"
 
 
 def test_a_network_may_return_tensors():

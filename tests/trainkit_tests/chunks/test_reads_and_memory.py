@@ -123,3 +123,34 @@ def test_a_large_mask_is_never_turned_into_indices_whole():
         np.broadcast_to(np.float32(0), (2048, 2048, 16)), mask, nMca=(1, "MB"), cache=0
     )
     assert peak_of(lambda: go_through(view)) < 3.5 * MB
+
+
+def test_a_reader_of_shards_holds_only_a_line_of_chunks():
+    data = Zeros((400, 1000), (4, 1000))
+    data.shards = 400, 1000
+    assert peak_of(lambda: go_through(FullView(data, nMca=4))) < 100_000
+
+
+@pytest.mark.parametrize("mask", [None, HALF], ids=["all", "half"])
+def test_a_large_cache_is_not_filled_without_need(mask):
+    view = MaskedView(Zeros((40, 100, 256), (2, 100, 256)), mask, nMca=50, cache=(1, "GiB"))
+    assert peak_of(lambda: go_through(view)) < MB  # Of 4 MB.
+
+
+def test_no_larger_cache_is_advised_where_it_would_not_help(recwarn):
+    rows(FullView(Counted(np.zeros((40, 100, 256))), nMca=1, cache=10**4))
+    rows(MaskedView(Counted(np.zeros((40, 100, 256)), (2, 20, 256)), HALF.nonzero(), cache=MB))
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize("mask", [None, HALF], ids=["all", "half"])
+def test_small_chunks_are_read_many_to_a_call(mask):
+    data = Counted(np.zeros((40, 100, 16)), (1, 2, 16))
+    rows(MaskedView(data, mask, nMca=1000))
+    assert data.calls <= (4 if mask is None else len(data.reads) / 3)
+
+
+def test_a_thin_mask_in_memory_still_gives_full_blocks():
+    mask = np.arange(10**5) % 1000 == 0
+    blocks = MaskedView(np.zeros((10**5, 1)), mask, nMca=30).items()
+    assert [len(block) for _, block in blocks] == [30, 30, 30, 10]

@@ -1,5 +1,6 @@
 import collections
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -120,3 +121,38 @@ def test_the_readers_error_reaches_the_caller_and_the_thread_ends_with_the_loop(
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ShuffledBatches(**{"data": np.ones(5), "batch_size": 2, **options})
+
+
+def test_it_warns_only_if_mixing_suffers_or_a_chunk_is_cut(recwarn):
+    data = Counted(np.zeros((10**5, 8)), (1000, 8))
+    ShuffledBatches(data, 8, memory=(1, "MiB"), shuffle=False)
+    ShuffledBatches(Counted(data.data[:4000], (1000, 8)), 8, memory=(1, "MiB"))
+    assert not recwarn.list
+    with pytest.warns(RuntimeWarning, match="memory is too small"):
+        ShuffledBatches(data, 8, memory=10**5, shuffle=False)
+
+
+def test_data_that_fits_is_read_in_one_call():
+    data = Counted(np.arange(1000), (10,))
+    assert (sorted(order(ShuffledBatches(data, 8))), data.calls) == (list(range(1000)), 1)
+
+
+def test_leaving_the_loop_does_not_wait_for_the_next_buffer(monkeypatch):
+    class Held(Counted):
+        def __getitem__(self, index):
+            if self.calls == first_buffer:  # Go on only once the loop is being left.
+                reading.set()
+                leaving.wait(10)
+            return super().__getitem__(index)
+
+    def shutdown(pool, wait, real=ThreadPoolExecutor.shutdown):
+        leaving.set()
+        real(pool, wait)
+
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
+    first_buffer, reading, leaving = 64, threading.Event(), threading.Event()
+    data = Held(np.arange(6400), (10,))
+    for _ in ShuffledBatches(data, 8, memory=640 * 40):
+        assert reading.wait(10)
+        break
+    assert data.calls == first_buffer + 1

@@ -45,6 +45,8 @@ def test_a_mask_may_be_stored_like_the_data(kind):
         (ramp(6, 4), np.array([1, 3, 5]), [1, 3, 5]),
         (ramp(3, 4), [2, 0, 1], [2, 0, 1]),
         (ramp(4, 4), np.array([1, 0, 0, 1]), [0, 3]),
+        (ramp(3, 4), [-1, 0, 1], [2, 0, 1]),
+        (ramp(2, 4), [-1, 0], [1, 0]),
         (ramp(4, 4), [], []),
     ],
 )
@@ -120,3 +122,39 @@ def test_zipping_views_whose_blocks_differ_is_an_error():
     with pytest.raises(ValueError, match="give each order='C'"):
         izipChunkItems(*(view.items() for view in tiled))
     assert list(izipChunkItems("ab", range(5))) == [("a", 0), ("b", 1)]
+
+
+def test_the_order_of_the_axes_can_change_between_passes():
+    view = FullView(A, nMca=0)
+    view.axesOrder = 0, 1
+    assert (view.nMca, rows(view)[:, 0].tolist()) == (1, [0, 12, 4, 16, 8, 20])
+    assert MaskedView(A, MASK, nMca=0).nMca == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (np.array(1.0), {}, r"shape \(\): it needs an axis"),
+        (np.array([["1"]]), {"dtype": float}, "data must be of a numeric"),
+        (A, {"mask": np.array([0, 1])}, "it must be booleans"),
+    ],
+)
+def test_an_array_with_no_rows_of_numbers_or_a_mask_short_of_an_axis_is_refused(
+    data, options, message
+):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MaskedView(data, **options)
+
+
+def test_storage_that_cannot_be_written_gives_blocks_that_can():
+    class Frozen:
+        shape, dtype = A.shape, A.dtype
+
+        def __getitem__(self, index):
+            values = A[index].copy()
+            values.flags.writeable = False
+            return values
+
+    assert [block.flags.writeable for _, block in FullView(Frozen()).items()] == [True]
+    with pytest.raises(ValueError, match="must be writable, got a read-only Frozen"):
+        FullView(Frozen(), readonly=False)

@@ -141,3 +141,11 @@ def test_read_only_storage_is_refused_before_the_first_block(tmp_path):
             view.readonly = False
             with pytest.raises(ValueError, match="readonly=False, data must be writable"):
                 view.items()
+
+
+@pytest.mark.parametrize(("stored_as", "value"), [("f4", 0.1), ("c8", 0.1j), ("f8", 2 + 0j)])
+def test_a_float_may_be_rounded_and_a_real_complex_number_is_real(stored_as, value):
+    data = np.zeros((1, 1), stored_as)
+    for _, block in FullView(data, dtype=type(value), readonly=False).items():
+        block[...] = value
+    assert data.item() == pytest.approx(value)

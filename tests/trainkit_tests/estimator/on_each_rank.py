@@ -3,9 +3,12 @@
 import json
 import os
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trainkit_estimator import Identity, SampleWindows, TrainDataLoader
@@ -45,6 +48,27 @@ def steps(data, *callbacks, **settings):
     return len(seen)
 
 
+def exchanges():
+    """Return how often a network that the user wrapped shares its gradients in 2 updates."""
+
+    def hook(calls, bucket):
+        calls.append(1)
+        return default_hooks.allreduce_hook(None, bucket)
+
+    calls, net = [], torch.nn.parallel.DistributedDataParallel(new_net())
+    net.register_comm_hook(calls, hook)
+    quiet(epochs=1, accumulate_batches=2)(net, None, batches([4] * 4))
+    return len(calls)
+
+
+def after_validation():
+    """Return BatchNorm's means, and the validation rows that the logger was told of."""
+    net, calls = new_net(norm=True), []
+    logger = types.SimpleNamespace(update=lambda n, **values: calls.append((n, *values)))
+    quiet(epochs=1, logger=logger)(net, None, batches(seed=rank), batches([3])[:rank])
+    return net.layers[1].running_mean.tolist(), [n for n, name in calls if name != "train_loss"]
+
+
 if __name__ == "__main__":
     rank, ranks, bar = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Bar()
     results = {name: train(name, 6 // ranks) for name in ESTIMATORS}
@@ -58,6 +82,8 @@ if __name__ == "__main__":
     results["one stops"] = steps(batches(), Hooks(lambda state: rank == 1 and state.step == 3))
     results["one stops later"] = steps(batches(), Hooks(epoch=lambda _: rank == 1), progress=bar)
     results["bar"] = bar.n
+    results["exchanges"] = exchanges()
+    results["after validation"] = after_validation()
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
 
     data = batches()

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -298,3 +299,29 @@ def test_the_stored_sample_of_version_1_still_resumes(path):
     assert [weight for weight, _ in notes] == [-1, -2.5, -4.25, -6.125, -8.0625, -9.046875]
     assert (best, [epoch["validation_loss"] for epoch in history]) == (-4.25, [4.25, 9.046875])
     assert resumed == go_down_a_slope()
+
+
+def test_an_accelerators_rng_is_seeded_saved_and_put_back(path, monkeypatch):
+    class Net(torch.nn.Linear):
+        def to(self, device):
+            return self
+
+        def forward(self):
+            draws.append(torch.rand((), generator=rng).item())
+            return self.weight.sum()
+
+    rng, draws = torch.Generator(), []
+    functions = {"get_rng_state": rng.get_state, "set_rng_state": rng.set_state}
+    stand_in = types.SimpleNamespace(manual_seed=rng.manual_seed, **functions)
+    monkeypatch.setattr(torch, "mps", stand_in, raising=False)
+    options = {"device": "mps", "optimizer": lambda parameters: torch.optim.SGD(parameters, 1)}
+    quiet(epochs=1, **options)(Net(1, 1), None, [()] * 3)
+
+    before = rng.manual_seed(5).get_state()
+    options.update(epochs=1, checkpoint_path=path, checkpoint_every=1)
+    with pytest.raises(KeyboardInterrupt):
+        quiet(callbacks=[interrupt_at(2)], **options)(Net(1, 1), None, [()] * 3)
+    quiet(**options)(Net(1, 1), None, [()] * 3)
+    first, second, third = draws[:3]
+    assert draws[3:] == [first, second, second, third]
+    assert torch.equal(rng.get_state(), before)

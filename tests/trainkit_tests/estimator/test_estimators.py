@@ -194,3 +194,21 @@ def test_a_transformation_that_drops_entries_in_prediction_is_an_error():
 
     with pytest.raises(ValueError, match="made 10 entries out of 20"):
         results(predictor_of(new_net(), EveryOther()), table())
+
+
+def test_other_unusable_arguments_are_named_at_the_call():
+    with pytest.raises(ValueError, match="validation_data is empty"):
+        RegressionEstimator().train(table(), [])
+    with pytest.raises(TypeError, match="dataset must be a collection, got one dict"):
+        predictor_of(new_net()).predict(table()[0])
+    with pytest.raises(TypeError, match=r"func must be a function .* got 3"):
+        AdhocTransform(3)
+    with pytest.raises(TypeError, match=r"trainer must be an instance .*<class"):
+        RegressionEstimator(type(quiet()))
+    with pytest.raises(ValueError, match=r"dtype must be .* got torch.float32"):
+        RegressionEstimator(dtype=torch.float32)
+
+
+def test_bfloat16_results_come_as_float32():
+    predictor = predictor_of(new_net(), output_transform=lambda batch, out: out.bfloat16())
+    assert results(predictor, unlabelled(table())).dtype == np.float32

@@ -70,6 +70,7 @@ def test_the_parent_is_inferred_for_our_base_classes():
     assert not is_overridden("train", RegressionEstimator())
     assert not is_overridden("absent", RegressionEstimator())
     assert not is_overridden("train", None)
+    assert is_overridden("__call__", quiet(), nn.Module)  # A parent that is given comes first.
     with pytest.raises(ValueError, match="pass it as parent"):
         is_overridden("forward", new_net())
     with pytest.raises(ValueError, match="Module has no 'layers'"):
@@ -124,6 +125,7 @@ def test_a_restricted_classmethod_refuses_only_a_call_on_an_instance():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_module_with_a_restricted_classmethod_can_be_scripted():
     scripted = torch.jit.script(Loadable())
     assert scripted(torch.ones(1)).item() == 2

@@ -155,3 +155,74 @@ def test_an_endless_stream_trains():
             return ({"id": i} for i in itertools.count())
 
     assert len(set(ids(TrainDataLoader(Endless(), Identity(), 4, None, 5)))) == 20
+
+
+@pytest.mark.parametrize(("data", "message"), [([], "is empty"), (iter([{}]), "only once")])
+def test_a_training_loader_refuses_an_unusable_dataset_at_once(data, message):
+    with pytest.raises((TypeError, ValueError), match=f"dataset .*{message}"):
+        TrainDataLoader(data, Identity(), 2, None, 2)
+
+
+def test_inference_refuses_one_entry_for_a_dataset():
+    with pytest.raises(TypeError, match="put it in a list"):
+        iter(InferenceDataLoader({"x": 1}, Identity(), 2, None))
+
+
+@each_transform
+def test_a_stream_with_a_length_is_neither_indexed_nor_read_ahead(transform):
+    class Sized(Stream):
+        def __len__(self):
+            return 10_000
+
+        def __iter__(self):
+            return (reads.append(1) or entry for entry in self.entries)
+
+    reads = []
+    assert len(ids(TrainDataLoader(Sized(numbered(10_000)), transform, 2, None, 2))) == 4
+    assert len(reads) < 5000
+
+
+def test_a_pass_over_windows_counts_the_series_that_reach_them():
+    loader = TrainDataLoader(numbered(50), Keep(range(9)) + SampleWindows(1, 1), 4, None, None)
+    assert len(loader) == len(list(loader)) == 3
+
+
+def test_a_step_that_keeps_few_windows_at_random_still_fills_the_epoch():
+    class Rare(Identity):
+        def __call__(self, entries, is_train):
+            return (entry for entry in entries if next(counter) % 100 == 99)
+
+    counter = itertools.count()
+    assert ids(TrainDataLoader(numbered(1), SampleWindows(1, 1) + Rare(), 2, None, 2)) == [0] * 4
+
+
+def test_with_no_seed_the_order_follows_torchs_rng():
+    orders = []
+    for seed in 1, 1, 2:
+        torch.manual_seed(seed)
+        orders.append(ids(TrainDataLoader(numbered(50), Identity(), 8, None, None)))
+    assert orders[0] == orders[1] != orders[2]
+
+
+def test_a_stream_goes_on_after_an_error():
+    class Flaky(Stream):
+        def __iter__(self):
+            if next(passes) == 1:
+                raise OSError("lost")
+            return super().__iter__()
+
+    passes = itertools.count()
+    loader = TrainDataLoader(Flaky(numbered(4)), Identity(), 2, None, 2)
+    with pytest.raises(OSError, match="lost"):
+        ids(loader)
+    assert sorted(ids(loader)) == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif(not hasattr(torch, "uint64"), reason="this torch has no uint64")
+def test_a_large_unsigned_id_keeps_its_value():
+    assert ids(InferenceDataLoader([{"id": np.uint64(2**63)}], Identity(), 1, None)) == [2**63]
+
+
+def test_batches_go_to_the_device():
+    (batch,) = InferenceDataLoader(numbered(2), Identity(), 2, "meta")
+    assert batch["target"].is_meta

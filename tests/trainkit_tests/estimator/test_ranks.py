@@ -42,6 +42,16 @@ def test_the_ranks_end_an_epoch_and_a_run_together(run, case, steps):
     assert set(run.each(case)) == {steps}
 
 
+def test_gradients_are_shared_once_an_update(run):
+    assert set(run.each("exchanges")) == {2}
+
+
+def test_all_validate_with_the_same_statistics_and_only_those_with_rows_log_it(run):
+    means, rows = zip(*run.each("after validation"))
+    assert means == (means[0],) * len(means)
+    assert rows == ([], *[[3]] * (len(rows) - 1))
+
+
 def test_rank_0_alone_has_a_bar(run):
     first, *others = run.each("bar")
     assert (first, set(others)) == (5, {0})

@@ -1,5 +1,7 @@
 """What the trainer tells the bar and the logger, and when it waits for the device."""
 
+import gc
+
 import pytest
 import torch
 
@@ -108,3 +110,28 @@ def test_a_nan_that_is_read_late_still_names_its_step():
     data[1]["y"][0] = torch.nan
     with pytest.raises(FloatingPointError, match="at step 2"):
         quiet()(remote_net([]), None, data)
+
+
+def test_a_bar_that_draws_gets_the_epochs_mean_loss_so_far():
+    bar, shown = Bar(every=2), []
+    bar.set_postfix = lambda refresh, **fields: shown.append(fields)
+    data = [torch.tensor([[loss]]) for loss in (1.0, 3.0, 8.0)]
+    net = torch.nn.Linear(1, 1)
+    net.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    quiet(learning_rate=0, progress=bar)(net, None, data, data[:1])
+    assert shown[:3] == [
+        {"epoch": "1", "loss": 2},
+        {"epoch": "1", "loss": 4, "val": 1},
+        {"epoch": "2", "loss": 1, "val": 1},
+    ]
+
+
+def test_unread_losses_are_packed_into_few_tensors():
+    def count(state):
+        if state.step == 1030:
+            gc.collect()
+            held.append(sum(type(item) is type(state.loss) for item in gc.get_objects()))
+
+    held = []
+    quiet(epochs=1, callbacks=[Hooks(count)])(remote_net([]), None, batches([1]) * 1030)
+    assert held[0] < 100

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainkit_estimator import Identity, SampleWindows, Standardize
+from trainkit_estimator import Identity, PTSPredictor, SampleWindows, Standardize
 
 from .. import ROOT, run_python
 from .models import ForecastEstimator, RegressionEstimator, full_disk, results, table, unlabelled
@@ -158,3 +159,35 @@ def test_a_full_disk_leaves_the_last_file_whole(predictor, path):
         predictor.save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_file_is_synced_before_it_replaces_the_last(predictor, path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), path.stat())))
+    predictor.save(path)
+    ((new, old),) = synced
+    assert (new.st_ino, new.st_size) == (path.stat().st_ino, path.stat().st_size)
+    assert old.st_ino != new.st_ino
+
+
+def test_saving_through_a_link_keeps_the_link(predictor, path):
+    (link := path.with_name("latest.pt")).symlink_to(path)
+    predictor.save(link)
+    assert link.is_symlink()
+
+
+def test_a_module_gets_back_the_version_that_it_was_saved_with(path, monkeypatch):
+    def load(self, state, prefix, metadata, *rest):
+        versions.append(metadata.get("version"))
+
+    versions = []
+    monkeypatch.setattr(torch.nn.BatchNorm1d, "_load_from_state_dict", load)
+    RegressionEstimator(norm=True).load_predictor(path)
+    assert versions == [torch.nn.BatchNorm1d._version]
+
+
+def test_a_predictor_made_by_hand_saves_what_its_estimator_loads(predictor, path):
+    settings = 4, None, None, None, predictor.input_transform
+    PTSPredictor(predictor.prediction_net, *settings).save(path)
+    loaded, entries = RegressionEstimator(norm=True).load_predictor(path), unlabelled(table())
+    assert np.array_equal(results(loaded, entries), results(predictor, entries))

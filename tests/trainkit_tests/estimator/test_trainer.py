@@ -324,3 +324,41 @@ def test_shuffled_batches_keep_their_own_order_under_any_trainer(seed):
     quiet(epochs=1, seed=seed)(nets[0], None, ours)
     quiet(epochs=1)(nets[1], None, list(theirs))
     assert same_weights(*nets)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 scaling on the CPU")
+def test_float16_clips_the_true_gradient_and_backs_off_from_an_overflow():
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(net.weight)
+    options = {"optimizer": lambda p: torch.optim.SGD(p, 1), "autocast_dtype": torch.float16}
+    # At the first scale, 65,536, the gradient is too large for float16, and that step is skipped.
+    quiet(epochs=1, clip_gradient=0.5, **options)(net, None, [torch.ones(1, 1)] * 3)
+    assert net.weight.item() == pytest.approx(-1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [torch.ones(2, 2, dtype=torch.complex64), torch.ones(2, 3).T],
+    ids=["complex", "strided"],
+)
+def test_the_default_optimiser_is_not_fused_for_a_weight_that_its_kernel_cannot_take(weight):
+    class Net(nn.Module):
+        def forward(self, x):
+            return self.weight.abs()
+
+    net, seen = Net(), []
+    net.weight = nn.Parameter(weight)
+    quiet(callbacks=[Hooks(seen.append)])(net, None, [torch.ones(1)])
+    assert seen[0].optimizer.defaults["fused"] is None
+    assert (net.weight.abs() < 1).all()
+
+
+def test_a_module_whose_train_does_more_than_set_the_flag_is_told_afterwards():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            modes.append(mode)
+            return super().train(mode)
+
+    modes = []
+    quiet(epochs=1)(Merging(1, 1), None, [torch.ones(1)], [torch.ones(1)])
+    assert modes == [False, True]

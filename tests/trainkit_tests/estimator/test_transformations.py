@@ -2,6 +2,7 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -136,3 +137,34 @@ def test_state_carries_what_a_chain_learned():
 def test_the_state_of_another_chain_is_refused(other, message):
     with pytest.raises(ValueError, match=message):
         other.load_state_dict((Identity() + Standardize("x")).state_dict())
+
+
+def test_only_outside_training_may_an_entry_lack_the_field():
+    step = Standardize("y")
+    step.estimate([{"y": 1}])
+    assert list(step([{"x": 1}], False)) == [{"x": 1}]
+    with pytest.raises(ValueError, match="'y' of entry 0 is missing"):
+        list(step([{"x": 1}], True))
+
+
+@pytest.mark.parametrize(("entries", "message"), [([], "no entries"), ([{"x": []}], "0 features")])
+def test_standardize_needs_something_to_learn_from(entries, message):
+    with pytest.raises(ValueError, match=message):
+        Standardize("x").estimate(entries)
+
+
+def test_only_a_step_that_learns_costs_a_pass_and_it_need_return_nothing():
+    class Count(Identity):
+        def estimate(self, entries):
+            self.count = len(list(entries))
+
+    calls, count = [], Count()
+    noted = AdhocTransform(lambda entry: calls.append(1) or entry)
+    (noted + Identity() + count).estimate([{"x": 1}] * 3)
+    assert (len(calls), count.count) == (3, 3)
+
+
+def test_a_map_gets_its_own_copy_of_a_tensor():
+    entry = {"x": torch.ones(1, requires_grad=True)}
+    (result,) = AdhocTransform(lambda entry: {"x": entry["x"].zero_()})([entry], True)
+    assert (entry["x"].item(), result["x"].item(), result["x"].requires_grad) == (1, 0, False)

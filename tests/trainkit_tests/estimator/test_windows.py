@@ -1,5 +1,6 @@
 """`SampleWindows`, against cutting one window at a time with lists."""
 
+import cProfile
 import math
 
 import numpy as np
@@ -163,3 +164,13 @@ def test_changing_a_batch_does_not_change_the_next():
         assert [value.item() for value in batch.values()] == [3, 1, 2, 1, 1]
         for value in batch.values():
             value.zero_()
+
+
+@pytest.mark.parametrize("purpose", ["training", "validation"])
+def test_a_batch_of_windows_takes_no_python_work_for_each(purpose):
+    data, transform = [{"target": np.arange(9)}] * 500, SampleWindows(2, 1)
+    loader = TrainDataLoader(data, transform, 500, None, 1)
+    loader = loader if purpose == "training" else validation_loader(data, transform)
+    with cProfile.Profile() as profile:
+        assert sum(len(batch["past_target"]) for batch in loader) == 500
+    assert max(entry.callcount for entry in profile.getstats()) < 500

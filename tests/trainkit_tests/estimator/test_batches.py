@@ -1,0 +1,60 @@
+"""From a user's batch to the arguments of `forward`."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from .models import quiet
+
+
+def fed(batch, dtype=torch.float32, input_names=None):
+    """Return what `forward` got, and the batch's weight in rows."""
+
+    class Net(nn.Linear):
+        def forward(self, *args, **kwargs):
+            seen.append(args or kwargs)
+            return self.weight.sum()
+
+    class Logger:
+        def update(self, n, **values):
+            seen.append(n)
+
+    seen = []
+    quiet(epochs=1, logger=Logger())(Net(1, 1, dtype=dtype), input_names, [batch])
+    return seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_arrays_become_tensors_of_the_networks_type_however_they_are_nested(dtype):
+    array, names = np.ones(3), np.array(["a"])
+    (pair, listed, named, labels), _ = fed([(array, 1), [array], {"x": array}, names], dtype)
+    assert [pair[0].dtype, listed[0].dtype, named["x"].dtype] == [dtype] * 3
+    assert (type(pair), type(listed), pair[1], labels) == (tuple, list, 1, names)
+
+
+def test_a_network_that_changes_its_input_does_not_change_the_users_array():
+    array = np.ones(3, np.float32)
+    (tensor,), _ = fed(array)
+    assert (tensor.zero_().sum(), array.sum()) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows"),
+    [
+        ((torch.tensor(0.5), "name", torch.ones(3, 2)), 3),
+        ((["a", "b"],), 2),
+        (({"x": torch.ones(4)},), 4),
+        (((torch.ones(5), torch.ones(1)),), 5),
+        ((torch.ones(0),), 1),
+        (([],), 1),
+        ((0.5,), 1),
+    ],
+)
+def test_a_batch_weighs_as_many_rows_as_its_first_input_with_a_length(batch, rows):
+    assert fed(batch)[1] == rows
+
+
+def test_one_name_is_not_taken_for_a_list_of_letters():
+    with pytest.raises(TypeError, match=r"got 'xy': use \['xy'\]"):
+        fed({"xy": torch.ones(1)}, input_names="xy")
