@@ -36,3 +36,4 @@ def run_cell(tmp_path):
     yield run
     client.stop_channels()
     kernel.shutdown_kernel(now=True)
+    client.context.destroy()

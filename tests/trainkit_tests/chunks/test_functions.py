@@ -48,6 +48,11 @@ def test_a_function_gives_what_pymcas_gives(call):
     )
 
 
+def test_each_chunk_axis_needs_a_slice():
+    with pytest.raises(ValueError, match=r"needs a slice for each of \(0, 1\)"):
+        chunks.chunkIndexParameters((2, 3, 4), 5, (0, 1), chunkAxesSlice=[slice(1)])
+
+
 def test_several_index_lists_reach_an_hdf5_dataset():
     values, index, found = ramp(2, 3, 4), (slice(None), [2, 0, 1], [0, 3, 3]), np.zeros((3, 2))
     with stored("gzip", values) as data:

@@ -17,6 +17,15 @@ def test_each_chunk_is_read_and_written_once_in_place():
     assert np.array_equal(data.data, -ramp(40, 60, 64))
 
 
+def test_too_little_memory_gives_a_warning_with_enough():
+    data = Counted(np.zeros((40, 40, 256)), (40, 40, 16))
+    with pytest.warns(RuntimeWarning, match=r"pass memory=\(5, 'MiB'\)$"):
+        map_chunks(lambda block: block.sum(1), data, memory=(1, "MiB"))
+    data.reads.clear()
+    map_chunks(lambda block: block.sum(1), data, memory=(5, "MiB"))
+    assert set(data.reads.values()) == {1}
+
+
 def test_fn_gets_its_own_block_of_the_type_asked_for():
     def spoil(block):
         assert (block.dtype, block.flags.c_contiguous) == ("f4", True)
@@ -75,6 +84,7 @@ def test_the_bar_counts_rows_and_closes_and_results_before_an_error_are_kept():
     ("fn", "out", "message"),
     [
         (np.sum, None, r"shape \(\) for 12 rows, not \(12,\) or \(12, length\)"),
+        (lambda block: block[..., None], None, r"shape \(12, 2, 1\)"),
         (lambda block: block.T, None, r"shape \(2, 12\)"),
         (lambda block: block[:, :1], np.zeros((4, 3)), r"shape \(12, 1\) for 12 rows, not \(12,\)"),
         (lambda block: block[:, 0], np.zeros((4, 3, 2)), r"not \(12, 2\)"),
@@ -92,6 +102,8 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
     [
         ({"out": np.zeros((3, 4))}, r"out has the shape \(3, 4\): it needs \(4, 3\)"),
         ({"out": np.broadcast_to(0, (4, 3))}, "out must be writable"),
+        ({"axis": 1.5}, "axis must be an integer .* got 1.5"),
+        ({"fn": A}, "fn must be a function, got a ndarray"),
         ({"axis": -4}, "axis .* got -4"),
         ({"memory": -1}, "memory .* got -1"),
         ({"mask": np.ones(3, bool)}, r"mask has the shape \(3,\)"),
@@ -101,7 +113,7 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
 def test_a_bad_argument_is_named_before_any_read(options, message):
     data = Counted(A)
     with pytest.raises((TypeError, ValueError), match=message):
-        map_chunks(np.negative, data, **options)
+        map_chunks(**{"fn": np.negative, "data": data, **options})
     assert not data.calls
 
 

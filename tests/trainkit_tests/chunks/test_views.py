@@ -23,7 +23,7 @@ MASK = np.array([[1, 0, 1], [0, 1, 1]], bool)
     ],
 )
 def test_a_blocks_size_is_rows_or_memory(size, lengths):
-    for view in FullView(A, nMca=size), ChunkedView(A, size):
+    for view in FullView(A, nMca=size), ChunkedView(A, size, None):
         assert [len(block) for _, block in view.items()] == lengths
 
 

@@ -149,3 +149,17 @@ def test_a_float_may_be_rounded_and_a_real_complex_number_is_real(stored_as, val
     for _, block in FullView(data, dtype=type(value), readonly=False).items():
         block[...] = value
     assert data.item() == pytest.approx(value)
+
+
+def test_without_with_a_failed_write_raises_on_closing_the_pass():
+    items = FullView(np.zeros((4, 2), "u1"), dtype=int, readonly=False).items()
+    next(items)[1][...] = -1
+    with pytest.raises(ValueError, match="cannot hold -1"):
+        items.close()
+
+
+def test_a_chunk_whose_selected_rows_fill_it_is_not_read_again_to_write():
+    data = Counted(np.zeros((8, 2)), (4, 2))
+    for _, block in MaskedView(data, np.arange(8) < 4, readonly=False).items():
+        block += 1
+    assert (data.reads, data.writes) == ({(0, 0): 1}, {(0, 0): 1})

@@ -58,3 +58,17 @@ def test_a_batch_weighs_as_many_rows_as_its_first_input_with_a_length(batch, row
 def test_one_name_is_not_taken_for_a_list_of_letters():
     with pytest.raises(TypeError, match=r"got 'xy': use \['xy'\]"):
         fed({"xy": torch.ones(1)}, input_names="xy")
+
+
+def test_a_tensor_goes_to_the_networks_device():
+    class Net(nn.Linear):
+        def to(self, device):
+            return self
+
+        def forward(self, x):
+            devices.append(x.device.type)
+            return self.weight.sum()
+
+    devices = []
+    quiet(epochs=1, device="meta")(Net(1, 1), None, [torch.ones(1)])
+    assert devices == ["meta"]

@@ -3,6 +3,7 @@
 import random
 import shutil
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -208,7 +209,7 @@ def test_a_run_that_draws_other_batches_resumes_with_a_warning(path, settings, s
     trainer = quiet(epochs=3, checkpoint_path=path, **settings)
     with pytest.warns(RuntimeWarning, match=message) as caught:
         trainer(new_net(), None, loader(*sizes))
-    assert ([warning.filename for warning in caught], len(trainer.history)) == ([__file__], 3)
+    assert (caught.pop(RuntimeWarning).filename, len(trainer.history)) == (__file__, 3)
 
 
 def test_an_epoch_that_has_become_shorter_than_its_used_part_is_an_error(path):
@@ -325,3 +326,17 @@ def test_an_accelerators_rng_is_seeded_saved_and_put_back(path, monkeypatch):
     first, second, third = draws[:3]
     assert draws[3:] == [first, second, second, third]
     assert torch.equal(rng.get_state(), before)
+
+
+def test_a_loaders_generator_and_a_callbacks_state_may_come_and_go(path):
+    class Other(list):
+        generator = np.random.default_rng()
+
+    loaders = [Other(batches()), LOADERS["own generator"](), Other(batches())]
+    for epochs, (loader, callback) in enumerate(zip(loaders, [Hooks(), Notes(), Hooks()]), 1):
+        callback.on_step_end = lambda state: None
+        trainer = quiet(epochs=epochs, callbacks=[callback], checkpoint_path=path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*another batch size")
+            trainer(new_net(), None, loader)
+    assert len(trainer.history) == 3

@@ -86,6 +86,7 @@ def test_a_dummy_estimator_builds_its_predictor_at_once():
         (Stream([]), ValueError, "training_data is empty"),
         ((entry for entry in table()), TypeError, "training_data is a generator"),
         (table()[0], TypeError, "training_data must be a collection"),
+        (5, TypeError, "training_data must be a collection, got one int"),
         ([np.ones(3)], TypeError, "Entry 0 must be a dict"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 from trainkit_estimator import Identity, InferenceDataLoader, SampleWindows, TrainDataLoader
 
-from .models import Stream
+from .models import Stream, new_net, quiet, same_weights, table
 
 
 def numbered(count):
@@ -226,3 +226,41 @@ def test_a_large_unsigned_id_keeps_its_value():
 def test_batches_go_to_the_device():
     (batch,) = InferenceDataLoader(numbered(2), Identity(), 2, "meta")
     assert batch["target"].is_meta
+
+
+def test_inference_is_lazy_and_whole_on_every_rank(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = InferenceDataLoader([*numbered(4), {}], SampleWindows(1, 1), 2, None)
+    assert ids(itertools.islice(loader, 2)) == [0, 1, 2, 3]
+
+
+def test_a_stream_is_not_read_again_for_the_epoch_that_comes_next():
+    class Counting(Stream):
+        def __iter__(self):
+            starts.append(1)
+            return super().__iter__()
+
+    starts = []
+    loader = TrainDataLoader(Counting(numbered(50)), Identity(), 2, None, 2)
+    starts.clear()
+    for epoch in range(5):
+        loader.set_epoch(epoch)
+        assert len(ids(loader)) == 4
+    assert len(starts) == 1
+
+
+def test_a_trainers_seed_chooses_the_order():
+    nets = [new_net() for _ in range(2)]
+    for seed, net in enumerate(nets):
+        quiet(seed=seed)(net, None, TrainDataLoader(table(), Identity(), 4, None, 5))
+    assert not same_weights(*nets)
+
+
+def test_a_step_that_yields_no_dict_is_named_with_its_entry():
+    class Unwrap(Identity):
+        def __call__(self, entries, is_train):
+            return (entry["id"] or entry for entry in entries)
+
+    with pytest.raises(TypeError, match="must yield dicts, got 1 for entry 1"):
+        list(InferenceDataLoader(numbered(2), Unwrap(), 2, None))

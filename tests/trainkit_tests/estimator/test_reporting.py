@@ -135,3 +135,37 @@ def test_unread_losses_are_packed_into_few_tensors():
     held = []
     quiet(epochs=1, callbacks=[Hooks(count)])(remote_net([]), None, batches([1]) * 1030)
     assert held[0] < 100
+
+
+@pytest.mark.parametrize(("callbacks", "pauses"), [([], 0), ([Hooks()], 2)])
+def test_the_bar_pauses_only_if_there_is_something_to_do(callbacks, pauses):
+    bar = Bar()
+    quiet(progress=bar, callbacks=callbacks)(new_net(), None, batches())
+    assert bar.events.count("pause") == pauses
+
+
+def test_a_callback_sees_the_latest_steps_loss():
+    seen, logger = [], Logger()
+    quiet(callbacks=[Hooks(seen.append)], logger=logger)(new_net(), None, batches())
+    assert [state.loss.item() for state in seen] == [values["train_loss"] for _, values in logger]
+
+
+def test_an_unread_loss_survives_the_reuse_of_its_tensor():
+    trainers = [quiet(callbacks=[Hooks(lambda state: state.loss.zero_() is None)]), quiet()]
+    for trainer in trainers:
+        trainer(remote_net([]), None, batches())
+    assert trainers[0].history == trainers[1].history
+
+
+def test_unread_losses_are_in_the_checkpoint(tmp_path):
+    def interrupt(state):
+        if state.step == 4:
+            raise KeyboardInterrupt
+
+    options = {"checkpoint_path": tmp_path / "run.pt", "checkpoint_every": 3}
+    with pytest.raises(KeyboardInterrupt):
+        quiet(callbacks=[Hooks(interrupt)], **options)(remote_net([]), None, batches())
+    trainers = [quiet(**options), quiet()]
+    for trainer in trainers:
+        trainer(remote_net([]), None, batches())
+    assert trainers[0].history == trainers[1].history

@@ -82,10 +82,11 @@ def test_numpy_values_in_a_users_state_come_back(tmp_path):
     np.testing.assert_equal(loaded.input_transform.state, state)
 
 
-def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
+@pytest.mark.parametrize(("value", "kind"), [({1, 2}, "set"), (np.array(["a"]), "ndarray")])
+def test_state_that_could_not_be_loaded_is_not_saved(value, kind, tmp_path):
     predictor = LearnedEstimator().train(table())
-    predictor.input_transform.state = [{1, 2}]
-    with pytest.raises(TypeError, match=r"\['state'\]\[0\], a set"):
+    predictor.input_transform.state = [value]
+    with pytest.raises(TypeError, match=rf"\['state'\]\[0\], a {kind}"):
         predictor.save(tmp_path / "model.pt")
     assert list(tmp_path.iterdir()) == []
 
@@ -120,6 +121,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(b""), "truncated, damaged"),
         (flip_a_weight, "truncated, damaged"),
         (lambda path: torch.save(torch.nn.Linear(1, 1), path), "not a saved predictor"),
+        (lambda path: torch.save(torch.ones(1), path), "not a saved predictor"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a saved predictor"),
         (
             lambda path: torch.save({**torch.load(path, weights_only=True), "version": 2}, path),

@@ -362,3 +362,13 @@ def test_a_module_whose_train_does_more_than_set_the_flag_is_told_afterwards():
     modes = []
     quiet(epochs=1)(Merging(1, 1), None, [torch.ones(1)], [torch.ones(1)])
     assert modes == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "device"), [(True, True, "cuda:3"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_auto_is_the_best_device_there_is_by_local_rank(cuda, mps, device, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    assert Trainer(device="auto").device == torch.device(device)

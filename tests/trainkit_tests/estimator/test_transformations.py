@@ -12,6 +12,7 @@ from trainkit_estimator import (
     Chain,
     Identity,
     MapTransformation,
+    SampleWindows,
     Standardize,
 )
 
@@ -168,3 +169,14 @@ def test_a_map_gets_its_own_copy_of_a_tensor():
     entry = {"x": torch.ones(1, requires_grad=True)}
     (result,) = AdhocTransform(lambda entry: {"x": entry["x"].zero_()})([entry], True)
     assert (entry["x"].item(), result["x"].item(), result["x"].requires_grad) == (1, 0, False)
+
+
+def test_standardize_passes_on_the_entries_of_an_iterator_as_it_learns():
+    step, entries = Standardize("x"), [{"x": 1}, {"x": 5}]
+    assert (list(step.estimate(iter(entries))), step.mean) == (entries, [3])
+
+
+@pytest.mark.parametrize("step", [Chain([]), Standardize("x"), SampleWindows(1, 1)], ids=type)
+def test_a_state_of_a_later_format_is_refused(step):
+    with pytest.raises(ValueError, match="format version 2, and this file reads version 1"):
+        step.load_state_dict({**step.state_dict(), "version": 2})

@@ -174,3 +174,9 @@ def test_a_batch_of_windows_takes_no_python_work_for_each(purpose):
     with cProfile.Profile() as profile:
         assert sum(len(batch["past_target"]) for batch in loader) == 500
     assert max(entry.callcount for entry in profile.getstats()) < 500
+
+
+def test_called_directly_it_cuts_at_random_and_takes_none_for_a_gap():
+    transform = SampleWindows(1, 1, covariates="price")
+    windows = list(transform([{"target": [1, 2, 3], "price": [None, 5, 6]}] * 64, True))
+    assert {(*w["past_price"], *w["future_target"]) for w in windows} == {(0, 2), (5, 3)}

@@ -36,7 +36,7 @@ def test_the_live_line_has_the_whole_meters_that_fit(columns, delimiter, meters)
 
 
 def test_a_terminal_too_narrow_for_any_meter_gets_the_count():
-    assert screens(SCRIPT.format(delimiter=""), 12)[0][0].startswith("  It 4/10")
+    assert screens(SCRIPT.format(delimiter=""), 24)[0] == ["  It 4/10 [00:04<00:06]"]
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ def test_the_widget_shows_the_pause_and_leaves_it_out(run_cell):
 
 
 def test_a_kernel_without_widgets_gets_the_live_text_bar(run_cell):
-    status, messages = run_cell("import sys; sys.modules['ipywidgets'] = None" + CELL)
+    run_cell("import sys; sys.modules['ipywidgets'] = None")
+    if run_cell("import tqdm.auto; tqdm.auto.tqdm().close()")[0] != "ok":
+        pytest.skip("this tqdm's own bar needs widgets in a kernel")
+    status, messages = run_cell(CELL)
     assert status == "ok"
     assert "\rtrain (paused):  50%" in printed(messages)

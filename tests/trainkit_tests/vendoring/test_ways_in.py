@@ -73,7 +73,7 @@ def wheel(shell):
 @pytest.mark.parametrize("source", [wheel, lambda _: "git+$TRAINKIT_URL"], ids=["wheel", "git"])
 def test_an_installed_package_runs_the_forecasting_example(shell, source):
     printed = shell.run(f'python -m pip install "trainkit-modules[estimator] @ {source(shell)}"')
-    asked = re.findall(r"satisfied: (\w+).* \(from trainkit.modules\S*(?: ?@ \S+)?\)", printed)
+    asked = re.findall(r"satisfied: (\w+).* \(from trainkit.modules", printed)
     assert set(asked) == {requirement.name for requirement in libraries.extra("estimator")}
     shutil.copy(shell.clone / "examples/forecast.py", shell.project)
     shutil.rmtree(shell.clone)
