@@ -45,6 +45,13 @@ def test_a_network_may_return_tensors():
     np.testing.assert_allclose(found, net(torch.tensor(A)).detach())
     with pytest.raises(TypeError, match=r"fn returns is a tensor on meta: call \.cpu\(\)"):
         map_chunks(lambda block: torch.empty(len(block), device="meta"), A)
+    with pytest.raises(TypeError, match=r"fn returns is torch.bfloat16.* call \.float\(\)"):
+        map_chunks(lambda block: torch.tensor(block).bfloat16(), A)
+
+
+def test_a_block_is_a_megabyte_however_much_memory_there_is():
+    sizes = map_chunks(lambda block: [block.nbytes] * len(block), np.zeros((4096, 128)))
+    assert set(sizes) == {2**20}
 
 
 def test_a_new_out_widens_for_later_results():

@@ -154,3 +154,25 @@ def test_a_thin_mask_in_memory_still_gives_full_blocks():
     mask = np.arange(10**5) % 1000 == 0
     blocks = MaskedView(np.zeros((10**5, 1)), mask, nMca=30).items()
     assert [len(block) for _, block in blocks] == [30, 30, 30, 10]
+
+
+@pytest.mark.filterwarnings("ignore:cache is too small")
+@pytest.mark.parametrize(
+    ("height", "lines", "cache", "share"), [(19, 2, 5, 1), (19, 2, 5, 0.9), (120, 4, 6.5, 1)]
+)
+def test_a_writer_whose_blocks_lie_across_loads_stays_inside_the_budget(
+    height, lines, cache, share
+):
+    mask = np.random.default_rng(0).random((240, 200)) < share
+    data = Zeros((240, 200, 256), (height, 20, 64))
+    view = MaskedView(data, mask, nMca=200 * lines, cache=cache * MB, readonly=False)
+    assert peak_of(lambda: go_through(view)) < cache * MB + 3 * lines * 200 * 1024
+
+
+def test_index_lists_that_come_back_to_a_chunk_are_advised_a_cache_for_all():
+    data, (lines, columns) = Counted(np.zeros((40, 100, 256)), (2, 100, 256)), HALF.nonzero()
+    order = np.argsort(columns, kind="stable")
+    with pytest.warns(RuntimeWarning, match="cache is too small"):
+        rows(MaskedView(data, (lines[order], columns[order]), nMca=50, cache=MB))
+    rows(MaskedView(data, (lines, columns), nMca=50, cache=MB))
+    rows(MaskedView(data, (lines[order], columns[order]), nMca=50, cache=MB, order="storage"))

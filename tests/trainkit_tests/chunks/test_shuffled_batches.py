@@ -132,6 +132,10 @@ def test_it_warns_only_if_mixing_suffers_or_a_chunk_is_cut(recwarn):
         ShuffledBatches(data, 8, memory=10**5, shuffle=False)
 
 
+def test_unshuffled_ranks_need_no_seed():
+    assert order(ShuffledBatches(np.arange(4), 2, shuffle=False, rank=1, world_size=2)) == [2, 3]
+
+
 def test_data_that_fits_is_read_in_one_call():
     data = Counted(np.arange(1000), (10,))
     assert (sorted(order(ShuffledBatches(data, 8))), data.calls) == (list(range(1000)), 1)

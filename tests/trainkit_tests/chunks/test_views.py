@@ -38,6 +38,7 @@ def test_a_mask_may_be_stored_like_the_data(kind):
     [
         (A, MASK.tolist(), MASK),
         (A, MASK * np.uint8(255), MASK),
+        (A, MASK * 0.5, MASK),
         (A, ([1, 0, -1, 1], (2, 1, 0, 2)), ([1, 0, -1, 1], [2, 1, 0, 2])),
         (A, np.ix_([1, 0], [2, 0]), np.ix_([1, 0], [2, 0])),
         (A, (1, [0, 2]), (1, [0, 2])),

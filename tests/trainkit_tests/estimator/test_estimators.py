@@ -206,6 +206,10 @@ def test_other_unusable_arguments_are_named_at_the_call():
         AdhocTransform(3)
     with pytest.raises(TypeError, match=r"trainer must be an instance .*<class"):
         RegressionEstimator(type(quiet()))
+    with pytest.raises(TypeError, match=r"trainer must be an instance .* got 3"):
+        RegressionEstimator(3)
+    with pytest.raises(ValueError, match="prediction_length must be at least 1, got 0"):
+        PTSPredictor(new_net(), 4, 0, None, None, Identity())
     with pytest.raises(ValueError, match=r"dtype must be .* got torch.float32"):
         RegressionEstimator(dtype=torch.float32)
 

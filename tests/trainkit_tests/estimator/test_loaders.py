@@ -264,3 +264,34 @@ def test_a_step_that_yields_no_dict_is_named_with_its_entry():
 
     with pytest.raises(TypeError, match="must yield dicts, got 1 for entry 1"):
         list(InferenceDataLoader(numbered(2), Unwrap(), 2, None))
+
+
+@pytest.mark.parametrize("rank", ["0", "2"])
+def test_no_rank_gets_a_last_batch_that_another_would_lack(rank, monkeypatch):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    loader = TrainDataLoader(numbered(14), Identity(), 2, None, None)
+    assert len(ids(loader)) == 2 * len(loader) == 4
+
+
+def test_an_epoch_smaller_than_the_dataset_repeats_no_entry():
+    assert len(set(ids(TrainDataLoader(numbered(50), Identity(), 7, None, 7)))) == 49
+
+
+def test_torchs_two_kinds_of_dataset_are_told_apart():
+    class Indexed(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            return {"id": row}
+
+    class Streamed(torch.utils.data.IterableDataset):
+        __len__ = Indexed.__len__
+
+        def __iter__(self):
+            return iter(numbered(3))
+
+    for data in Indexed(), Streamed():
+        assert ids(InferenceDataLoader(data, Identity(), 2, None)) == [0, 1, 2]
+        assert sorted(ids(TrainDataLoader(data, Identity(), 2, None, None))) == [0, 1, 2]

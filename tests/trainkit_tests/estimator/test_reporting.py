@@ -137,11 +137,11 @@ def test_unread_losses_are_packed_into_few_tensors():
     assert held[0] < 100
 
 
-@pytest.mark.parametrize(("callbacks", "pauses"), [([], 0), ([Hooks()], 2)])
-def test_the_bar_pauses_only_if_there_is_something_to_do(callbacks, pauses):
-    bar = Bar()
-    quiet(progress=bar, callbacks=callbacks)(new_net(), None, batches())
-    assert bar.events.count("pause") == pauses
+@pytest.mark.parametrize("chore", [{}, {"callbacks": [Hooks()]}, {"checkpoint_path": "run.pt"}])
+def test_the_bar_pauses_only_if_there_is_something_to_do(chore, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quiet(progress=(bar := Bar()), **chore)(new_net(), None, batches())
+    assert bar.events.count("pause") == 2 * len(chore)
 
 
 def test_a_callback_sees_the_latest_steps_loss():

@@ -193,3 +193,18 @@ def test_a_predictor_made_by_hand_saves_what_its_estimator_loads(predictor, path
     PTSPredictor(predictor.prediction_net, *settings).save(path)
     loaded, entries = RegressionEstimator(norm=True).load_predictor(path), unlabelled(table())
     assert np.array_equal(results(loaded, entries), results(predictor, entries))
+
+
+def test_a_predictors_own_transformation_and_length_are_saved_too(tmp_path):
+    class Separate(RegressionEstimator):
+        def create_predictor(self, transformation, trained_network, device):
+            return PTSPredictor(trained_network, 4, self.prediction_length, None, None, Learned())
+
+    estimator = Separate()
+    predictor = estimator.train(table())
+    predictor.input_transform.state = 7
+    predictor.save(tmp_path / "model.pt")
+    assert estimator.load_predictor(tmp_path / "model.pt").input_transform.state == 7
+    estimator.prediction_length = 3
+    with pytest.raises(ValueError, match="its prediction_length is None, not 3"):
+        estimator.load_predictor(tmp_path / "model.pt")

@@ -16,6 +16,8 @@ from trainkit_estimator import (
     Standardize,
 )
 
+from .models import Stream
+
 
 def add(amount):
     return AdhocTransform(lambda entry: {"x": entry["x"] + amount})
@@ -71,6 +73,8 @@ def test_a_map_may_change_its_entry_in_place():
 def test_steps_that_are_not_transformations_are_refused():
     with pytest.raises(TypeError, match=r"use AdhocTransform\(function\)"):
         Identity() + abs
+    with pytest.raises(TypeError, match="must be a Transformation instance, got <class"):
+        Chain([Identity])
     with pytest.raises(TypeError, match="must return the entry, got None"):
         list(AdhocTransform(lambda entry: None)([{}], True))
 
@@ -180,3 +184,14 @@ def test_standardize_passes_on_the_entries_of_an_iterator_as_it_learns():
 def test_a_state_of_a_later_format_is_refused(step):
     with pytest.raises(ValueError, match="format version 2, and this file reads version 1"):
         step.load_state_dict({**step.state_dict(), "version": 2})
+
+
+def test_a_chain_learns_from_a_dataset_without_holding_it():
+    data = Stream([{"x": 1}])
+    assert Chain([Standardize("x")]).estimate(data) is data
+
+
+def test_a_state_with_nothing_learned_stays_so():
+    step = Standardize("x")
+    step.load_state_dict(Standardize("x").state_dict())
+    assert step.mean is step.std is None

@@ -180,3 +180,11 @@ def test_called_directly_it_cuts_at_random_and_takes_none_for_a_gap():
     transform = SampleWindows(1, 1, covariates="price")
     windows = list(transform([{"target": [1, 2, 3], "price": [None, 5, 6]}] * 64, True))
     assert {(*w["past_price"], *w["future_target"]) for w in windows} == {(0, 2), (5, 3)}
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_a_series_shorter_than_the_future_is_cut_everywhere_and_needs_no_later_covariates(kind):
+    torch.manual_seed(0)
+    data = kind([{"target": [1, 2, 3], "day": [1, 2, 3]}])
+    (batch,) = TrainDataLoader(data, SampleWindows(1, 5, covariates=["day"]), 50, None, 1)
+    assert set(batch["past_target"].ravel().tolist()) == {1, 2}
