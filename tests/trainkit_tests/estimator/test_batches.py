@@ -72,3 +72,13 @@ def test_a_tensor_goes_to_the_networks_device():
     devices = []
     quiet(epochs=1, device="meta")(Net(1, 1), None, [torch.ones(1)])
     assert devices == ["meta"]
+
+
+def test_batches_in_the_place_of_the_names_do_not_train_on_the_validation_data():
+    with pytest.raises(TypeError, match="input_names must hold names, got a tuple: pass None"):
+        quiet()(nn.Linear(1, 1), [(torch.ones(1),)], [(torch.ones(1),)])
+
+
+def test_a_network_that_takes_no_labels_is_told_to():
+    with pytest.raises(TypeError, match=r"2 parts, but Linear.forward takes 1: .* return the loss"):
+        quiet()(nn.Linear(1, 1), None, [(torch.ones(1), torch.ones(1))])

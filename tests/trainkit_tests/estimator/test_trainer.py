@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainkit_estimator import Callback, PTSPredictor, Trainer
 
@@ -374,3 +375,27 @@ def test_auto_is_the_best_device_there_is_by_local_rank(cuda, mps, device, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert Trainer(device="auto").device == torch.device(device)
+
+
+def test_a_learning_rate_that_the_users_optimiser_ignores_gets_a_warning():
+    quiet(learning_rate=0.05, optimizer=sgd)(new_net(), None, batches())
+    with pytest.warns(RuntimeWarning, match=r"learning_rate=0.5 is unused.*\[0.05\]") as caught:
+        quiet(learning_rate=0.5, optimizer=sgd)(new_net(), None, batches())
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(("validates", "rates"), [(True, [1, 1, 0.5, 0.25]), (False, [1] * 4)])
+def test_a_plateau_scheduler_follows_the_epochs_losses_and_resumes(validates, rates, tmp_path):
+    net, data, seen = Scripted([5, 3, 3, 4]), [torch.zeros(1)] * 2, []
+    for epochs in 2, 4:
+        trainer = quiet(
+            epochs=epochs,
+            optimizer=lambda parameters: torch.optim.SGD(parameters, 1),
+            scheduler=lambda optimizer: ReduceLROnPlateau(optimizer, factor=0.5, patience=0),
+            callbacks=[
+                Hooks(epoch=lambda state: seen.append(state.optimizer.param_groups[0]["lr"]))
+            ],
+            checkpoint_path=tmp_path / "run.pt",
+        )
+        trainer(net, None, data, data[:1] if validates else None)
+    assert seen == rates

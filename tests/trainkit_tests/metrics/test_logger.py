@@ -72,6 +72,7 @@ def test_only_text_is_cut():
         (lambda logger: logger.add_meter(1, SmoothedValue()), TypeError, "a name .* got 1"),
         (lambda logger: logger.load_state_dict([]), ValueError, "format version None"),
         (lambda logger: MetricLogger(None), TypeError, "delimiter .* got None"),
+        (lambda logger: logger.update({"a": 1.0}), TypeError, r"got \{'a': 1.0\} as n"),
         (lambda logger: logger.a.update(None), TypeError, "'a' .* got None"),
         (lambda logger: logger.a.update_list([1, "x"]), TypeError, "'a' .* got 'x'"),
         (lambda logger: logger.update_list(a=[1], new=[2, "x"]), TypeError, "'new' .* got 'x'"),
