@@ -1,5 +1,6 @@
 """Imports no torch, and steps aside when this repo is a submodule of the one under test."""
 
+import importlib.util
 import os
 
 import pytest
@@ -11,13 +12,16 @@ def pytest_ignore_collect(config):
     return None if config.rootpath.resolve() == ROOT else True
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+def has_cuda():
+    return (
+        importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()
+    )
 
-        if not torch.cuda.is_available():
-            give_up = pytest.fail if os.environ.get("TRAINKIT_REQUIRE_GPU") == "1" else pytest.skip
-            give_up("needs a CUDA device")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_cuda():
+        give_up = pytest.fail if os.environ.get("TRAINKIT_REQUIRE_GPU") == "1" else pytest.skip
+        give_up("needs a CUDA device")
 
 
 @pytest.fixture

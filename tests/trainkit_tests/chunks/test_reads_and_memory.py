@@ -96,6 +96,7 @@ LAYOUTS = {
     "tall tiles": ((200, 200, 256), (100, 20, 64), 2),
     "images": ((256, 200, 200), (1, 200, 200), 0),
     "short rows": ((1000, 1000, 4), (50, 50, 4), 2),
+    "short rows in tall tiles": ((1000, 1000, 4), (500, 50, 4), 2),
 }
 
 
@@ -140,6 +141,8 @@ def test_a_large_cache_is_not_filled_without_need(mask):
 def test_no_larger_cache_is_advised_where_it_would_not_help(recwarn):
     rows(FullView(Counted(np.zeros((40, 100, 256))), nMca=1, cache=10**4))
     rows(MaskedView(Counted(np.zeros((40, 100, 256)), (2, 20, 256)), HALF.nonzero(), cache=MB))
+    thin = np.arange(4000).reshape(40, 100) % 5 == 0
+    rows(MaskedView(Counted(np.zeros((40, 100, 256)), (10, 20, 256)), thin, nMca=50, cache=MB))
     assert not recwarn.list
 
 
@@ -158,7 +161,7 @@ def test_a_thin_mask_in_memory_still_gives_full_blocks():
 
 @pytest.mark.filterwarnings("ignore:cache is too small")
 @pytest.mark.parametrize(
-    ("height", "lines", "cache", "share"), [(19, 2, 5, 1), (19, 2, 5, 0.9), (120, 4, 6.5, 1)]
+    ("height", "lines", "cache", "share"), [(19, 2, 5, 1), (19, 2, 5, 0.9), (120, 2, 3.5, 1)]
 )
 def test_a_writer_whose_blocks_lie_across_loads_stays_inside_the_budget(
     height, lines, cache, share

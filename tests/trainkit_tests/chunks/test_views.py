@@ -83,6 +83,8 @@ def test_an_empty_array_has_no_cells(shape):
         ({"mcaSlice": slice(0.5, 2)}, ValueError, r"mcaSlice .* got slice\(0.5"),
         ({"axesOrder": (0, 2)}, ValueError, r"axesOrder .* got \(0, 2\)"),
         ({"order": "F"}, ValueError, "order .* got 'F'"),
+        ({"dtype": "real"}, TypeError, "dtype must be of a numeric numpy type, got 'real'"),
+        ({"cache": (1, 2, "MB")}, ValueError, r"cache .* got \(1, 2, 'MB'\)"),
         ({"dtype": str}, TypeError, "dtype must be of a numeric"),
     ],
 )

@@ -36,4 +36,5 @@ def forbidden(module):
         tops = {file.parts[0].split(".")[0] for file in distribution.files or ()}
         tops.update((distribution.read_text("top_level.txt") or "").split())
         names[canonicalize_name(distribution.metadata["Name"]) in allowed] |= tops
-    return sorted(name for name in names[False] - names[True] if name.isidentifier())
+    others = names[False] - names[True] - {f"trainkit_{module}"}
+    return sorted(name for name in others if name.isidentifier())
