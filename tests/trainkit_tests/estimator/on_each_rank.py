@@ -35,7 +35,7 @@ ESTIMATORS = {
 def train(name, batch_size):
     """Return the history and the weights."""
     cls, data, settings = ESTIMATORS[name]
-    trainer = quiet(batch_size=batch_size, learning_rate=0.01, **settings)
+    trainer = quiet(batch_size=batch_size, learning_rate=0.01, seed=1, **settings)
     net = cls(trainer).train_model(data, data).trained_net
     return [trainer.history, [x for weight in net.parameters() for x in weight.flatten().tolist()]]
 
@@ -55,9 +55,9 @@ def exchanges():
         calls.append(1)
         return default_hooks.allreduce_hook(None, bucket)
 
-    calls, net = [], torch.nn.parallel.DistributedDataParallel(new_net())
+    calls, net = [], torch.nn.parallel.DistributedDataParallel(new_net(norm=True))
     net.register_comm_hook(calls, hook)
-    quiet(epochs=1, accumulate_batches=2)(net, None, batches([4] * 4))
+    quiet(epochs=1, accumulate_batches=2)(net, None, batches([4] * 4), batches()[:rank])
     return len(calls)
 
 

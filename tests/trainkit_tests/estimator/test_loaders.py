@@ -295,3 +295,9 @@ def test_torchs_two_kinds_of_dataset_are_told_apart():
     for data in Indexed(), Streamed():
         assert ids(InferenceDataLoader(data, Identity(), 2, None)) == [0, 1, 2]
         assert sorted(ids(TrainDataLoader(data, Identity(), 2, None, None))) == [0, 1, 2]
+
+
+def test_a_group_that_no_launcher_started_gives_the_rank(monkeypatch):
+    for name, value in ("is_initialized", True), ("get_rank", 1), ("get_world_size", 2):
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert len(ids(TrainDataLoader(numbered(12), Identity(), 2, None, None))) == 6
