@@ -1,6 +1,7 @@
 """The logger's meters and strings."""
 
 import math
+import warnings
 
 import pytest
 
@@ -95,6 +96,17 @@ def test_bad_input_is_named_and_changes_no_meter(call, error, message):
     with pytest.raises(error, match=message):
         call(logger)
     assert logger.state_dict() == before
+
+
+def test_a_value_with_no_name_gets_a_warning_and_an_empty_update_none():
+    logger = MetricLogger()
+    with pytest.warns(RuntimeWarning, match=r"n=0\.5 and no values") as caught:
+        logger.update(0.5)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        logger.update().update(n=32).update(n=0.5, loss=None)
+    assert not logger.meters
 
 
 def test_text_is_cut_only_if_it_is_a_long_string_and_keeps_a_few_letters():
