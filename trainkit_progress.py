@@ -297,7 +297,8 @@ class _Stopwatch:
     def __init__(self, wall: Callable[[], float]) -> None:
         self.wall = wall
         # tqdm's loop keeps `read` in a local and may call it for each item. A partial adds no
-        # Python frame to that call, and can still be pointed elsewhere once a pause comes.
+        # Python frame to that call, where a method makes an empty loop a fifth slower, and can
+        # still be pointed elsewhere once a pause comes.
         self.read = functools.partial(wall)
         self._lag = 0.0
         self._stopped_at: float | None = None
