@@ -67,9 +67,12 @@ def test_a_rank_that_fails_ends_the_run(run):
 @pytest.mark.parametrize("own_group", [False, True])
 def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, tmp_path):
     (tmp_path / "script.py").write_text(f"""
-import atexit, pathlib, torch, trainkit_estimator as kit
+import atexit, contextlib, os, pathlib, torch, trainkit_estimator as kit
 def report():
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    names = []
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # tqdm's is ending now.
+            names.append(pathlib.Path("/proc/self/task", thread, "comm").read_text())
     print("left" if any("gloo" in name for name in names) else "ended", flush=True)
 atexit.register(report)
 if {own_group}:
