@@ -110,6 +110,14 @@ class Stream:
         return iter(self.entries)
 
 
+def interrupt_at(step):
+    def hook(state):
+        if state.step == step:
+            raise KeyboardInterrupt
+
+    return Hooks(hook)
+
+
 def quiet(**settings):
     defaults = {"epochs": 2, "batch_size": 4, "num_batches_per_epoch": 5, "seed": 0}
     return Trainer(**{**defaults, "progress": None, **settings})

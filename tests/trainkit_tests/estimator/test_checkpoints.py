@@ -21,6 +21,7 @@ from .models import (
     Stream,
     batches,
     full_disk,
+    interrupt_at,
     new_net,
     quiet,
     same_weights,
@@ -31,14 +32,6 @@ from .models import (
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.pt"
-
-
-def interrupt_at(step):
-    def hook(state):
-        if state.step == step:
-            raise KeyboardInterrupt
-
-    return Hooks(hook)
 
 
 def jitter(entry):

@@ -8,7 +8,7 @@ import torch
 from trainkit_estimator import Trainer
 
 from ..terminal import screens
-from .models import Bar, Hooks, Stream, batches, new_net, quiet
+from .models import Bar, Hooks, Stream, batches, interrupt_at, new_net, quiet
 
 
 class Logger(list):
@@ -158,13 +158,9 @@ def test_an_unread_loss_survives_the_reuse_of_its_tensor():
 
 
 def test_unread_losses_are_in_the_checkpoint(tmp_path):
-    def interrupt(state):
-        if state.step == 4:
-            raise KeyboardInterrupt
-
     options = {"checkpoint_path": tmp_path / "run.pt", "checkpoint_every": 3}
     with pytest.raises(KeyboardInterrupt):
-        quiet(callbacks=[Hooks(interrupt)], **options)(remote_net([]), None, batches())
+        quiet(callbacks=[interrupt_at(4)], **options)(remote_net([]), None, batches())
     trainers = [quiet(**options), quiet()]
     for trainer in trainers:
         trainer(remote_net([]), None, batches())
