@@ -3,6 +3,7 @@
 Run it with `python`, or on several processes with `torchrun --standalone --nproc-per-node=2`.
 """
 
+import gc
 import os
 
 import torch
@@ -27,10 +28,7 @@ def validate(net, images, labels):
     net.train()
 
 
-def main():
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if ranks > 1:
-        dist.init_process_group("gloo")
+def train(rank, ranks):
     torch.manual_seed(0)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images, order = images.float() / 16, torch.randperm(len(labels))
@@ -54,7 +52,15 @@ def main():
             if (step := step + 1) % 200 == 0:
                 with logger.paused():
                     validate(net, images[held_out], labels[held_out])
+
+
+def main():
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1:
+        dist.init_process_group("gloo")
+    train(rank, ranks)
+    if ranks > 1:
+        gc.collect()  # Frees the DDP wrapper: one that outlives the group can hang.
         dist.destroy_process_group()
 
 

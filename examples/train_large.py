@@ -6,6 +6,7 @@ started again, it goes on from its checkpoint, and ends with the same weights.
 
 import argparse
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -99,6 +100,7 @@ def main():
         trainer(net, ["x", "y"], training, validation)
         logger.synchronize_between_processes()
         if ranks > 1:
+            gc.collect()  # Frees the DDP wrapper: one that outlives the group can hang.
             torch.distributed.destroy_process_group()
         if rank == 0:
             print(f"Means over the run: {logger}")

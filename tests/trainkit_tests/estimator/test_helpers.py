@@ -1,6 +1,7 @@
 """The model helpers."""
 
 import functools
+import gc
 import importlib.util
 import inspect
 import sys
@@ -144,7 +145,9 @@ def test_input_names_are_found_through_wrappers(tmp_path):
         parallel = nn.parallel.DistributedDataParallel(Net(1, 1))
         for net in Net(1, 1), parallel, torch.compile(parallel, backend="eager"):
             assert get_module_forward_input_names(net) == ["a", "b", "c"]
+        del net, parallel
     finally:
+        gc.collect()  # Frees the DDP wrapper: one that outlives the group can hang.
         torch.distributed.destroy_process_group()
 
 
