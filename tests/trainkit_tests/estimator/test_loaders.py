@@ -301,3 +301,37 @@ def test_a_group_that_no_launcher_started_gives_the_rank(monkeypatch):
     for name, value in ("is_initialized", True), ("get_rank", 1), ("get_world_size", 2):
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     assert len(ids(TrainDataLoader(numbered(12), Identity(), 2, None, None))) == 6
+
+
+@each_kind
+@pytest.mark.parametrize("batches", [None, 3])
+@pytest.mark.parametrize(
+    "transform",
+    [Identity(), SampleWindows(1, 1), SampleWindows(1, 1) + Identity(), Keep(range(0, 20, 2))],
+    ids=["identity", "windows", "after windows", "filter"],
+)
+def test_a_new_loader_goes_on_from_any_state_of_another(kind, transform, batches):
+    def new_loader():
+        return TrainDataLoader(kind(numbered(20)), transform, 4, None, batches)
+
+    def drawn(loader, epochs):
+        for epoch in epochs:
+            torch.manual_seed(epoch)
+            loader.set_epoch(epoch)
+            for batch in loader:
+                yield epoch, batch["id"].tolist(), loader.state_dict()
+
+    with torch.random.fork_rng(devices=[]):
+        whole = list(drawn(new_loader(), range(3)))
+        for place, (epoch, _, state) in enumerate(whole, 1):
+            other = new_loader()
+            other.load_state_dict(state)
+            assert list(drawn(other, range(epoch, 3))) == whole[place:]
+
+
+def test_a_state_from_the_end_of_a_pass_starts_the_next():
+    loader = TrainDataLoader(Stream(numbered(20)), Identity(), 4, None, 2)
+    other = TrainDataLoader(Stream(numbered(20)), Identity(), 4, None, 2)
+    ids(loader)
+    other.load_state_dict(loader.state_dict())
+    assert ids(other) == ids(loader)
