@@ -29,11 +29,6 @@ from .models import (
 )
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run.pt"
-
-
 def jitter(entry):
     return {**entry, "x": entry["x"] + np.random.rand() + torch.rand(()).item()}
 
@@ -153,7 +148,7 @@ def rewrite(change):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "truncated"),
         (lambda path: RegressionEstimator().train(table()).save(path), "not a saved checkpoint"),
-        (rewrite(lambda content: content.update(version=2)), "format version 2"),
+        (rewrite(lambda content: content.update(version=3)), "format version 3"),
         (
             rewrite(lambda c: c["settings"].update({"world size": 3})),
             "another world size: it has 3",
@@ -247,14 +242,6 @@ def test_a_lazy_network_resumes(path):
     assert same_weights(*nets)
 
 
-def test_persistent_workers_get_a_warning(path):
-    class Persistent(list):
-        persistent_workers = True
-
-    with pytest.warns(RuntimeWarning, match="persistent_workers=True cannot be replayed"):
-        quiet(checkpoint_path=path)(new_net(), None, Persistent(batches()))
-
-
 class Notes(Callback):
     """Notes the weight and a random number at each step."""
 
@@ -285,8 +272,9 @@ def go_down_a_slope(*callbacks, **checkpoints):
     return net.weight.item(), trainer.history, notes.rows.tolist()
 
 
-def test_the_stored_sample_of_version_1_still_resumes(path):
-    shutil.copy(Path(__file__).with_name("checkpoint_v1.pt"), path)  # Saved after step 4.
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_of_each_version_still_resumes(version, path):
+    shutil.copy(Path(__file__).with_name(f"checkpoint_v{version}.pt"), path)  # After step 4.
     seen = []
     best, history, notes = resumed = go_down_a_slope(Hooks(seen.append), checkpoint_path=path)
     assert [state.step for state in seen] == [5, 6]

@@ -1,0 +1,362 @@
+"""Each kind of loader goes back to its place: exactly, without loading what was used, checked."""
+
+import itertools
+import os
+import random
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+
+from trainkit_estimator import AdhocTransform, Checkpoint, SampleWindows, TrainDataLoader
+
+from .. import run_python
+from .loops import Noisy, assert_resumes, interrupted, train
+from .models import Stream
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:'set_vital' is deprecated",  # torchdata's call of torch.
+    "ignore:This DataLoader will create",  # On a machine with one core.
+    "ignore:.*use of fork",
+)
+EACH_STEP = range(1, 15)  # Of three epochs of five.
+SOME_STEPS = 1, 3, 5, 8
+NO_LONGER = "no longer the one that was saved"
+
+
+def seeded(seed=3):
+    return torch.Generator().manual_seed(seed)
+
+
+class OwnNoise(Noisy):
+    def __init__(self, rng):
+        super().__init__()
+        self.rng = rng
+
+    def noise(self):
+        return self.rng.random()
+
+
+class Counting(Noisy):
+    """Has state that no checkpoint can see."""
+
+    calls = 0
+
+    def noise(self):
+        self.calls += 1
+        return self.calls / 100
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return ((torch.full((3,), i / 50), torch.ones(1)) for i in itertools.count())
+
+
+class Placed:
+    """The plainest loader with a state: it starts after the batches that it was told of."""
+
+    def __init__(self):
+        self.batches = list(DataLoader(OwnNoise(random.Random(0)), 4))
+        self.start = self.used = self.loads = 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for self.used in range(start + 1, 6):
+            self.loads += 1
+            yield self.batches[self.used - 1]
+
+    def state_dict(self):
+        return {"used": self.used}
+
+    def load_state_dict(self, state):
+        self.start = self.used = state["used"]
+
+
+class Unsaveable(Placed):
+    def state_dict(self):
+        return {"file": object()}
+
+
+def stateful(*arguments, **options):
+    module = pytest.importorskip("torchdata.stateful_dataloader", exc_type=ImportError)
+    return module.StatefulDataLoader(*arguments, **options)
+
+
+def with_sampler(sampler, **options):
+    data = Noisy()
+    return DataLoader(data, 4, sampler=sampler(data), **options)
+
+
+def nested():
+    data = Noisy()
+    return DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data, 1, 0), 4, False))
+
+
+class Pairs(TrainDataLoader):
+    def __iter__(self):
+        return ((batch["x"], batch["y"]) for batch in super().__iter__())
+
+
+def ours(data, kind=list, batches=5):
+    def load(entry):
+        return dict(zip("xy", data[entry["row"]]))
+
+    return Pairs(kind([{"row": i} for i in range(20)]), AdhocTransform(load), 4, None, batches)
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
+    "loader's generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=seeded()),
+    "sampler's generator": lambda: with_sampler(lambda d: RandomSampler(d, generator=seeded())),
+    "weighted": lambda: with_sampler(lambda _: WeightedRandomSampler([1, 2] * 10, 20)),
+    "nested samplers": nested,
+    "no batching": lambda: DataLoader(Placed().batches, None, shuffle=True),
+    "numpy in the dataset": lambda: DataLoader(OwnNoise(np.random.default_rng(0)), 4),
+    "old numpy in the dataset": lambda: DataLoader(OwnNoise(np.random.RandomState(0)), 4),
+    "Python in the dataset": lambda: DataLoader(OwnNoise(random.Random(0)), 4),
+    "ours": lambda: ours(Noisy()),
+    "torchdata": lambda: stateful(Noisy(), 4, shuffle=True),
+    "plain state": Placed,
+    "state that cannot be saved": Unsaveable,
+    "stream": lambda: Stream(Placed().batches),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loop_stopped_at_each_step_in_turn_ends_with_the_same_bits(name, path):
+    assert_resumes(path, LOADERS[name], EACH_STEP)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_so_it_does_with_steps_that_cross_the_passes(name, path):
+    assert_resumes(path, LOADERS[name], [2, 3, 5, 6, 10], steps=3, epochs=4)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "ours", "torchdata"])
+def test_so_it_does_with_no_seed(name, path):
+    assert_resumes(path, LOADERS[name], [2, 5, 7], seed=None)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_so_it_does_from_the_end_of_an_epoch(name, path):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # torchdata seeds its sampler as it is built.
+        expected, _ = train(None, LOADERS[name]())
+        torch.default_generator.manual_seed(0)
+        train(path, LOADERS[name](), epochs=1, every=None)
+    interrupted(path, LOADERS[name](), 12, every=None)
+    assert train(path, LOADERS[name](), every=None)[0] == expected
+
+
+WITH_WORKERS = {
+    "seeded": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2),
+    "persistent": lambda: DataLoader(
+        Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True
+    ),
+    "generator in the dataset": lambda: DataLoader(
+        OwnNoise(np.random.default_rng(0)), 4, num_workers=2
+    ),
+    "torchdata": lambda: stateful(Noisy(), 4, shuffle=True, num_workers=2),
+}
+
+
+@pytest.mark.parametrize("name", WITH_WORKERS)
+def test_workers_augment_as_in_a_run_left_alone(name, path):
+    assert_resumes(path, WITH_WORKERS[name], SOME_STEPS, epochs=2)
+
+
+def test_unseeded_workers_are_replayed(path):
+    assert_resumes(path, WITH_WORKERS["seeded"], [1, 8], epochs=2, seed=None)
+
+
+def test_an_endless_stream_and_a_generator_resume(tmp_path):
+    assert_resumes(tmp_path / "a.pt", lambda: DataLoader(Endless(), 4), [2, 4, 7], steps=4)
+    assert_resumes(tmp_path / "b.pt", lambda: iter(DataLoader(Endless(), 4)), [2, 4, 7], steps=4)
+
+
+def test_a_new_loader_in_each_epoch_resumes(path):
+    def new_loader(epoch):
+        return DataLoader(Noisy(16 + 4 * epoch), 4, shuffle=True, generator=seeded(epoch))
+
+    expected, _ = train(None, new_loader)
+    interrupted(path, new_loader, 7, every=None)
+    interrupted(path, new_loader, 13)
+    assert train(path, new_loader)[0] == expected
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda data: DataLoader(data, 4, shuffle=True),
+        lambda data: stateful(data, 4, shuffle=True),
+        ours,
+        lambda data: ours(data, batches=None),
+    ],
+    ids=["torch", "torchdata", "ours", "ours, one pass"],
+)
+def test_no_sample_that_was_used_is_loaded_again(wrap, path):
+    interrupted(path, wrap(first := Noisy()), 3, epochs=1)
+    train(path, wrap(second := Noisy()), epochs=1)
+    assert sorted(first.loaded[:12] + second.loaded) == list(range(20))
+
+
+def test_nor_in_workers_which_still_see_the_users_dataset(path):
+    class Logged(Noisy):
+        def __getitem__(self, row):
+            assert get_worker_info().dataset is self
+            os.write(log, bytes([row]))
+            return super().__getitem__(row)
+
+    loader = DataLoader(Logged(), 4, num_workers=2)
+    before = dict(vars(loader))
+    for run in (
+        lambda: interrupted(path, loader, 3, epochs=1),
+        lambda: train(path, loader, epochs=1),
+    ):
+        log = os.open(path.with_name("log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+        run()
+        os.close(log)
+    assert sorted(path.with_name("log").read_bytes()) == list(range(12, 20))
+    assert vars(loader) == before
+
+
+def test_a_loader_with_a_state_is_asked_for_its_place(path):
+    interrupted(path, Placed(), 3, epochs=1)
+    train(path, loader := Placed(), epochs=1)
+    assert loader.loads == 2
+
+
+def test_windows_that_were_used_are_not_made_again(path):
+    def run(stop):
+        made = []
+        steps = SampleWindows(2, 1) + AdhocTransform(lambda entry: made.append(1) or entry)
+        loader = TrainDataLoader([{"target": np.arange(9.0)}], steps, 4, None, 10)
+        checkpoint = Checkpoint(path, {}, seed=0, every=1)
+        for _ in checkpoint.epochs(1):
+            for _ in checkpoint.batches(loader):
+                if checkpoint.step == stop:
+                    return None
+        return len(made)
+
+    run(stop=9)
+    assert run(stop=None) == 2 * 4
+
+
+def test_seeded_batches_differ_by_batch_pass_and_seed_but_not_by_the_number_of_workers():
+    def noise(workers, seed):
+        data = Noisy(3)
+        data.x.zero_()
+        checkpoint, loader = Checkpoint(None, {}, seed=seed), DataLoader(data, num_workers=workers)
+        return [x[0, 0].item() for _ in checkpoint.epochs(2) for x, _ in checkpoint.batches(loader)]
+
+    drawn = noise(workers=1, seed=0)
+    assert drawn == noise(workers=2, seed=0)
+    assert len({*drawn, *noise(workers=1, seed=1)}) == 12
+
+
+def test_spawned_workers_are_seeded_even_if_they_cannot_import_this_file(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import importlib.util, random, torch
+
+def noise(samples):
+    return random.random()
+
+if __name__ == "__main__":
+    origin = importlib.util.find_spec("trainkit_estimator").origin
+    spec = importlib.util.spec_from_file_location("nowhere", origin)
+    spec.loader.exec_module(kit := importlib.util.module_from_spec(spec))
+    for way in "spawn", None:
+        loader = torch.utils.data.DataLoader(
+            range(2), num_workers=1, collate_fn=noise, multiprocessing_context=way
+        )
+        checkpoint = kit.Checkpoint(None, {}, seed=0)
+        print([list(checkpoint.batches(loader)) for _ in checkpoint.epochs(1)])
+""")
+    spawned, default = run_python("script.py", cwd=tmp_path).splitlines()
+    assert spawned == default
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_state_that_a_skip_misses_is_found_by_replaying(stop, path):
+    assert_resumes(path, lambda: DataLoader(Counting(), 4, num_workers=2), [stop], epochs=1)
+
+
+def changed():
+    data = Noisy()
+    data.x += 1
+    return data
+
+
+@pytest.mark.parametrize("every", [1, None])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda data: DataLoader(data, 4), lambda data: stateful(data, 4), ours],
+    ids=["torch", "torchdata", "ours"],
+)
+def test_changed_data_gets_one_warning_and_the_run_goes_on_from_its_place(wrap, every, path):
+    interrupted(path, wrap(Noisy()), 7, every=every)
+    with pytest.warns(RuntimeWarning, match=NO_LONGER) as caught:
+        _, losses = train(path, wrap(changed()))
+    assert [w.filename.endswith("loops.py") for w in caught if w.category is RuntimeWarning] == [1]
+    assert len(losses) == (8 if every else 10)
+
+
+def test_persistent_workers_that_remember_get_the_warning(path):
+    def new_loader():
+        return DataLoader(Counting(), 4, num_workers=1, persistent_workers=True)
+
+    interrupted(path, new_loader(), 7, every=None)
+    with pytest.warns(RuntimeWarning, match=NO_LONGER):
+        train(path, new_loader())
+
+
+def test_another_length_gets_its_own_warning_and_no_second(path):
+    interrupted(path, DataLoader(Noisy(), 4, shuffle=True), 2)
+    with pytest.warns(RuntimeWarning) as caught:
+        train(path, DataLoader(Noisy(19), 4, shuffle=True))
+    (warning,) = caught
+    assert "another dataset size: it has 20, and this run has 19" in str(warning.message)
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_a_file_whose_note_of_the_next_batch_was_cut_short_resumes(kept, path):
+    expected, _ = train(None, LOADERS["shuffled"]())
+    interrupted(path, LOADERS["shuffled"](), 7, every=None)
+    with zipfile.ZipFile(path) as archive:
+        length = len(archive.comment)
+    assert length > kept
+    assert torch.load(path, weights_only=True)["step"] == 5
+    whole = path.read_bytes()
+    path.write_bytes(whole[: -length - 2] + b"\0\0" + whole[-length:][:kept])
+    assert train(path, LOADERS["shuffled"]())[0] == expected
+
+
+def test_set_epoch_reaches_every_sampler_and_an_iterable_dataset_once():
+    class Told(IterableDataset):
+        def __iter__(self):
+            return iter([0])
+
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    def passes(loader):
+        checkpoint = Checkpoint(None, {})
+        return [list(checkpoint.batches(loader)) for _ in checkpoint.epochs(2)]
+
+    told = []
+    passes(DataLoader(Told()))
+    passes(DataLoader([1], sampler=Told()))
+    assert told == [0, 1, 0, 1]
+    sampler = BatchSampler(DistributedSampler(range(9), 1, 0), 9, False)
+    first, second = passes(DataLoader(range(9), batch_sampler=sampler, collate_fn=list))
+    assert first != second

@@ -1,0 +1,180 @@
+"""Real processes and real signals."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+
+from trainkit_estimator import Checkpoint
+
+from .. import child_environment, launcher, run_python, try_python
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+SCRIPT = Path(__file__).with_name("signalled.py")
+ALL_STEPS = list(range(1, 16))
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """A function that runs each case in turn in a new folder, and returns that and the statuses."""
+
+    def launch(*cases):
+        name, statuses = uuid.uuid4().hex, []
+        for case in cases:
+            print(json.dumps([name, case]), file=server.stdin, flush=True)
+            statuses.append(int(server.stdout.readline()))
+        return root / name, statuses
+
+    root = tmp_path_factory.mktemp("signalled")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, root], env=child_environment(), **pipes
+    ) as server:
+        yield launch
+
+
+def events(folder, rank=0):
+    return (folder / f"events {rank}").read_text().splitlines()
+
+
+def steps(folder, rank=0):
+    return [int(event) for event in events(folder, rank) if event.isdigit()]
+
+
+@pytest.mark.parametrize(
+    ("stop", "options"),
+    [
+        ({"when": 7}, {}),
+        ({"when": 5}, {}),
+        ({"when": 6}, {"accumulate_batches": 2}),
+        ({"when": 7}, {"checkpoint_in_background": True, "checkpoint_every": 1}),
+        ({"when": 7}, {"steps_per_epoch": 5}),
+        ({"when": "validation"}, {}),
+        ({"when": "epoch"}, {}),
+        ({"when": 7}, {"workers": 2}),
+        ({"when": 7, "whom": "group"}, {"workers": 2}),
+        ({"when": "fetch"}, {"workers": 2}),
+        ({"when": "validation", "whom": "group"}, {"workers": 2}),
+        ({"when": "epoch", "whom": "group"}, {"workers": 2, "persistent": True}),
+        ({"when": 4}, {"workers": 1, "persistent": True, "steps_per_epoch": 3, "epochs": 5}),
+    ],
+    ids=str,
+)
+def test_sigterm_ends_the_process_and_no_step_is_lost_or_done_twice(launch, stop, options):
+    alone, _ = launch(options)
+    folder, statuses = launch({**stop, **options}, options)
+    assert statuses == [-signal.SIGTERM, 0]
+    assert steps(folder) == ALL_STEPS
+    assert (folder / "result 0").read_text() == (alone / "result 0").read_text()
+
+
+def test_it_finishes_the_update_and_does_no_more(launch):
+    folder, _ = launch({"when": 6, "accumulate_batches": 2})
+    assert events(folder)[-1] == "7"
+    assert torch.load(folder / "run.pt", weights_only=True)["step"] == 7
+
+
+def test_it_does_not_wait_for_validation_to_end(launch):
+    folder, _ = launch({"when": "validation"})
+    assert events(folder)[-3:] == ["10", "validation 0", "validation 1"]
+
+
+def test_a_save_that_fails_ends_the_process_with_its_error(launch):
+    folder, statuses = launch({"when": 2, "full_disk": True})
+    assert statuses == [1]
+    assert not (folder / "run.pt").exists()
+
+
+def test_when_one_rank_gets_it_all_save_together(tmp_path):
+    run_python(*launcher(2), SCRIPT, tmp_path / "alone", "{}")
+    done = try_python(*launcher(2), SCRIPT, tmp_path / "stopped", '{"when": 7}')
+    assert "SIGTERM: saved" in done.stderr
+    assert done.returncode != 0
+    assert steps(tmp_path / "stopped") == ALL_STEPS[:8]  # The other rank hears of it a step later.
+    run_python(*launcher(2), SCRIPT, tmp_path / "stopped", "{}")
+    for rank in 0, 1:
+        assert steps(tmp_path / "stopped", rank) == ALL_STEPS
+        results = {
+            (tmp_path / name / f"result {rank}").read_text() for name in ("alone", "stopped")
+        }
+        assert len(results) == 1
+
+
+def handlers_in_loop(path):
+    checkpoint = Checkpoint(path, {})
+    return [signal.getsignal(signal.SIGTERM) for _ in checkpoint.epochs(1)]
+
+
+def test_our_handler_is_there_only_in_a_loop_that_has_a_file(path):
+    assert handlers_in_loop(None) == [signal.SIG_DFL]
+    assert callable(*handlers_in_loop(path))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    for _ in Checkpoint(path, {}).epochs(3):
+        break
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("is_set_in_loop", [False, True])
+def test_the_users_handler_is_left_alone(is_set_in_loop, path):
+    def handler(number, frame):
+        calls.append(number)
+
+    calls, checkpoint = [], Checkpoint(path, {})
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if is_set_in_loop else handler)
+        for _ in checkpoint.epochs(2):
+            if is_set_in_loop:
+                signal.signal(signal.SIGTERM, handler)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is handler
+    assert calls == [signal.SIGTERM] * 2
+
+
+def test_a_loop_runs_outside_the_main_thread(path):
+    found = []
+    thread = threading.Thread(target=lambda: found.extend(handlers_in_loop(path)))
+    thread.start()
+    thread.join()
+    assert found == [signal.SIG_DFL]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_process_forked_in_the_loop_can_still_be_terminated(path):
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+
+    def idle():
+        started.set()
+        for _ in range(600):
+            time.sleep(0.1)
+
+    for _ in Checkpoint(path, {}).epochs(1):
+        child = context.Process(target=idle)
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
+
+
+def test_the_last_background_write_ends_before_the_process_does(path):
+    script = f"""
+import threading, torch, trainkit_estimator as kit
+def late_save(*arguments, save=torch.save):
+    threading.main_thread().join()
+    save(*arguments)
+torch.save = late_save
+kit.Checkpoint({str(path)!r}, {{"net": torch.nn.Linear(1, 1)}}, background=True).save()
+"""
+    run_python("-c", script)
+    assert "net" in torch.load(path, weights_only=True)["shared"]
