@@ -11,7 +11,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from trainkit_estimator import Identity, SampleWindows, TrainDataLoader
+from trainkit_estimator import Checkpoint, Identity, SampleWindows, TrainDataLoader
 from trainkit_tests.estimator.models import (
     Bar,
     ForecastEstimator,
@@ -69,6 +69,25 @@ def after_validation():
     return net.layers[1].running_mean.tolist(), [n for n, name in calls if name != "train_loss"]
 
 
+def own_loop(path, until=None):
+    """Return the weights of a network too large to be pickled whole, and a part of this rank's."""
+    torch.manual_seed(0)
+    net, seen = torch.nn.Linear(100, 100), torch.nn.BatchNorm1d(100)
+    net.unused = torch.nn.Parameter(torch.zeros(1))  # If DDP finds none, it warns.
+    parallel = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    optimizer = torch.optim.Adam(net.parameters())
+    parts = {"net": parallel, "optimizer": optimizer}
+    checkpoint = Checkpoint(path, parts, per_rank={"seen": seen}, seed=0, every=2)
+    for _ in checkpoint.epochs(2):
+        for scale in checkpoint.batches([1, 2, 3]):
+            if checkpoint.step == until:
+                return None
+            optimizer.zero_grad()
+            parallel(seen(scale * torch.randn(4, 100))).square().mean().backward()
+            optimizer.step()
+    return net.weight.sum(1).tolist(), seen.running_mean.tolist()
+
+
 if __name__ == "__main__":
     rank, ranks, bar = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Bar()
     results = {name: train(name, 6 // ranks) for name in ESTIMATORS}
@@ -84,6 +103,8 @@ if __name__ == "__main__":
     results["bar"] = bar.n
     results["exchanges"] = exchanges()
     results["after validation"] = after_validation()
+    own_loop(f"{sys.argv[1]}/run.pt", until=5)
+    results["own loop"] = [own_loop(f"{sys.argv[1]}/run.pt"), own_loop(None)]
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
 
     data = batches()

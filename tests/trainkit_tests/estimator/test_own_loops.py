@@ -113,6 +113,14 @@ def test_a_break_from_the_batches_ends_that_epochs_pass(path):
     assert (firsts, checkpoint.step) == ([0, 0], 3)
 
 
+def test_batches_that_were_left_and_are_closed_late_do_not_disturb_the_next_epoch():
+    checkpoint, left = Checkpoint(None, {}), []
+    for _ in checkpoint.epochs(2):
+        left.clear()
+        left.append(checkpoint.batches(range(5)))
+        assert next(left[0]) == 0
+
+
 def test_a_save_after_the_batches_resumes_with_none_left(path):
     checkpoint = Checkpoint(path, {})
     for _ in checkpoint.epochs(2):

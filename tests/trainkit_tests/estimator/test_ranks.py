@@ -14,7 +14,7 @@ from . import on_each_rank
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     done = try_python(*launcher(request.param), on_each_rank.__file__, folder)
-    ranks = [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
+    ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
     assert len(ranks) == request.param, done.stderr
     return types.SimpleNamespace(done=done, each=lambda case: [rank[case] for rank in ranks])
 
@@ -50,6 +50,13 @@ def test_all_validate_with_the_same_statistics_and_only_those_with_rows_log_it(r
     means, rows = zip(*run.each("after validation"))
     assert means == (means[0],) * len(means)
     assert rows == ([], *[[3]] * (len(rows) - 1))
+
+
+def test_a_loop_of_ones_own_resumes_with_each_ranks_part(run):
+    resumed, alone = zip(*run.each("own loop"))
+    assert resumed == alone
+    assert resumed[0][0] == resumed[1][0]
+    assert resumed[0][1] != resumed[1][1]
 
 
 def test_rank_0_alone_has_a_bar(run):

@@ -320,6 +320,21 @@ def test_persistent_workers_that_remember_get_the_warning(path):
         train(path, new_loader())
 
 
+@pytest.mark.parametrize("every", [1, None])
+def test_a_state_is_not_given_to_a_loader_that_could_not_read_it(every, path):
+    def new_loader(workers):
+        return stateful([(x, x[:1]) for x in Noisy().x], 4, num_workers=workers)
+
+    interrupted(path, new_loader(workers=1), 7, every=every)
+    assert len(train(path, new_loader(workers=0))[1]) == (8 if every else 10)
+
+
+def test_a_finished_run_goes_on_with_fewer_samples(path):
+    train(path, stateful(Noisy(), 4, shuffle=True), epochs=1)
+    with pytest.warns(RuntimeWarning, match="another (epoch length|dataset size)"):
+        assert len(train(path, stateful(Noisy(8), 4, shuffle=True))[1]) == 4
+
+
 def test_another_length_gets_its_own_warning_and_no_second(path):
     interrupted(path, DataLoader(Noisy(), 4, shuffle=True), 2)
     with pytest.warns(RuntimeWarning) as caught:

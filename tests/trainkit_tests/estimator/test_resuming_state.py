@@ -65,7 +65,7 @@ def as_version_1(path):
     old = {key: new[key] for key in ("format", "settings", "shared", "ranks")}
     updater = old["shared"]["updater"]
     updater["optimizer"] = {key: updater["optimizer"][key] for key in ("state", "param_groups")}
-    updater.get("scheduler", {}).pop("initial", None)
+    updater.get("scheduler", {}).pop("initial checksums", None)
     old["ranks"][0]["batches"] = {"rng": new["ranks"][0]["batches"]["rng"], "generator": None}
     torch.save({**old, "version": 1}, path)
 
