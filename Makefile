@@ -29,6 +29,7 @@ bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/chunks.py
 	.venv-bench/bin/python benchmarks/batches.py
 	.venv-bench/bin/python benchmarks/estimator.py $(ARGS)
+	.venv-bench/bin/python benchmarks/resuming.py
 	$(MAKE) accuracy ARGS=
 
 accuracy: .venv/stamp
