@@ -1,7 +1,8 @@
 """Trains a classifier from an HDF5 file several times its memory budget, then scores the file.
 
 Run it with `python`, or with `torchrun --standalone --nproc-per-node=2`. Kill it at any time:
-started again, it goes on from its checkpoint, and ends with the same weights.
+started again, it goes on from its checkpoint, and ends with the same weights. After SIGTERM it
+loses no step.
 """
 
 import argparse

@@ -26,4 +26,4 @@ def test_stopped_by_signals_it_draws_the_picture_of_a_run_left_alone(tmp_path):
 
     sheet = 1 - image.imread(tmp_path / "out/gan.png")[::4, ::4, 0]
     mean = sheet.reshape(10, 10, 10, 10).mean((0, 2))[1:-1, 1:-1]
-    assert abs(mean - datasets.load_digits().images.mean(0) / 16).mean() < 0.1  # Grey gives 0.29.
+    assert abs(mean - datasets.load_digits().images.mean(0) / 16).mean() < 0.1

@@ -1,4 +1,5 @@
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -16,15 +17,27 @@ def accuracy(printed):
     return float(percent)
 
 
+def inode(path):
+    """Each save is a new file."""
+    return path.stat().st_ino if path.exists() else None
+
+
 def test_killed_and_started_again_it_prints_what_it_would_have(tmp_path):
     expected = run_python(*COMMAND, "--out=alone", cwd=tmp_path)
     assert accuracy(expected) > 90
-    with subprocess.Popen([sys.executable, *COMMAND], cwd=tmp_path, env=child_environment()) as run:
-        while run.poll() is None and not (tmp_path / "out/large-1.pt").exists():
-            time.sleep(0.01)
-        run.kill()
+    options = {"cwd": tmp_path, "env": child_environment(), "stderr": subprocess.PIPE}
+    file, saved_at = tmp_path / "out/large-1.pt", None
+    for number in signal.SIGKILL, signal.SIGTERM:
+        with subprocess.Popen([sys.executable, *COMMAND], **options) as run:
+            while run.poll() is None and inode(file) == saved_at:
+                time.sleep(0.01)
+            run.send_signal(number)
+            last_words = run.stderr.read().decode()
+        assert run.returncode == -number
+        saved_at = inode(file)
+    (place,) = re.findall(r"SIGTERM: saved out/large-1.pt at (.*)", last_words)
     done = try_python(*COMMAND, cwd=tmp_path)
-    assert "Resuming from" in done.stderr
+    assert f"Resuming from out/large-1.pt: {place}\n" in done.stderr
     assert done.stdout == expected.replace("alone", "out")
 
 
