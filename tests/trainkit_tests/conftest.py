@@ -24,6 +24,13 @@ def pytest_runtest_setup(item):
         give_up("needs a CUDA device")
 
 
+@pytest.fixture(scope="session")
+def lazy():
+    """A device that the CPU's build of torch has. Mixing its tensors with the CPU's raises."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    return importlib.import_module("torch").device("lazy", 0)
+
+
 @pytest.fixture
 def run_cell(tmp_path):
     """A function that runs code in a real IPython kernel, and returns its status and messages."""

@@ -44,8 +44,9 @@ def test_tensors_among_floats_give_the_right_statistics(history, window, skip, r
             continue
         (value, n, times), reads = action, Remote.reads
         item = random.choice([remote, remote, float])(value)
+        weight = random.choice([n, remote(n, torch.float64)])
         for _ in range(times):
-            meter.update(item, n)
+            meter.update(item, weight)
         given_so_far += [(value, n)] * times
         assert Remote.reads == reads
     assert_statistics(meter, given_so_far, window, skip)
@@ -206,3 +207,49 @@ def test_a_sync_goes_through_a_device_that_the_backend_serves(backend, device, m
 def test_skipped_values_do_not_push_others_out_of_the_window():
     values = [remote(value) for value in (1.0, 2.0, 3.0, float("nan"), float("inf"))]
     assert list(SmoothedValue(2, skip_nonfinite=True).update_list(values).deque) == [2, 3]
+
+
+@pytest.mark.parametrize("bad", [-1.0, float("nan"), float("inf")])
+def test_a_bad_weight_on_the_device_is_an_error_when_it_is_read(bad):
+    logger = MetricLogger().update(n=remote(bad), loss=1.0)
+    with pytest.raises(ValueError, match="n for the meter 'loss' must be from 0 up"):
+        str(logger)
+
+
+def test_a_weight_of_0_on_the_device_adds_nothing():
+    meter = SmoothedValue(2).update(1.0).update(remote(3.0), remote(3))
+    meter.update(remote(float("nan")), remote(0))
+    assert (list(meter.deque), meter.global_avg, meter.nonfinite) == ([1, 3], 2.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("current", "memory", "device"),
+    [(0, [0, 0, 9], "cuda:2"), (1, [9, 1, 0], "cuda:1"), (1, [0, 0, 0], "cuda:1")],
+)
+def test_over_nccl_a_sync_goes_through_the_gpu_in_use(current, memory, device, monkeypatch):
+    def to(tensor, where):
+        raise LookupError(where)
+
+    cuda = {
+        "is_initialized": lambda: True,
+        "current_device": lambda: current,
+        "device_count": lambda: len(memory),
+        "memory_reserved": memory.__getitem__,
+    }
+    for name, function in cuda.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "nccl", raising=False)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    with pytest.raises(LookupError, match=device):
+        SmoothedValue().synchronize_between_processes()
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_meters_work_on_a_real_second_device(window, lazy):
+    ours, theirs = (SmoothedValue(window, skip_nonfinite=True) for _ in range(2))
+    for step, value in enumerate([1.0, float("nan"), 4.0, 2.5] * 70):
+        ours.update(torch.tensor(value).to(lazy), torch.tensor(step % 3).to(lazy))
+        ours.update(value)
+        theirs.update(value, step % 3).update(value)
+    assert ours.state_dict() == theirs.state_dict()
