@@ -56,7 +56,19 @@ def bare_loop(batches):
 
 
 def with_trainkit(batches):
-    Trainer(EPOCHS)(MLP(), ["x", "y"], batches)
+    Trainer(EPOCHS).fit(MLP(), batches)
+
+
+def with_compute_loss(batches):
+    Trainer(EPOCHS, compute_loss=lambda net, batch: net(**batch)).fit(MLP(), batches)
+
+
+def with_a_dict(batches):
+    def compute_loss(net, batch):
+        loss = net(**batch)
+        return {"loss": loss, "weight": 32, "metric": loss}
+
+    Trainer(EPOCHS, compute_loss=compute_loss).fit(MLP(), batches)
 
 
 def with_ignite(batches):
@@ -99,7 +111,7 @@ def reading_loop(batches):
 
 def with_logger(batches):
     options = {"device": batches[0]["x"].device, "progress": PauseAwareTqdm}
-    Trainer(EPOCHS, logger=MetricLogger(), **options)(MLP(), ["x", "y"], batches)
+    Trainer(EPOCHS, logger=MetricLogger(), **options).fit(MLP(), batches)
 
 
 def ready_batches(device):
@@ -119,6 +131,8 @@ def steps():
     loops = {
         "bare loop, no bar": bare_loop,
         "trainkit": with_trainkit,
+        "trainkit, compute_loss": with_compute_loss,
+        "trainkit, with a weight and a metric": with_a_dict,
         "ignite": with_ignite,
         "Lightning": with_lightning,
     }

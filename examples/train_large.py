@@ -87,7 +87,10 @@ def main():
         checkpoint_every=200,
     )
     if ranks > 1:  # The trainer would start the group, but the others must wait for the file.
-        torch.distributed.init_process_group("nccl" if trainer.device.type == "cuda" else "gloo")
+        is_cuda = trainer.device.type == "cuda"
+        if is_cuda:
+            torch.cuda.set_device(trainer.device)  # Else each rank's barrier is on GPU 0.
+        torch.distributed.init_process_group("nccl" if is_cuda else "gloo")
         torch.distributed.barrier()
 
     with h5py.File(args.out / "large.h5") as file:
@@ -98,7 +101,7 @@ def main():
         validation = ShuffledBatches(data, 512, mask=tenth == 1, shuffle=False, **shared)
         torch.manual_seed(0)  # For the first weights.
         net = Classifier()
-        trainer(net, ["x", "y"], training, validation)
+        trainer.fit(net, training, validation)
         logger.synchronize_between_processes()
         if ranks > 1:
             gc.collect()  # Frees the DDP wrapper: one that outlives the group can hang.

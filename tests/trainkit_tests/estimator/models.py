@@ -69,8 +69,14 @@ class ForecastEstimator(PTSEstimator):
 
 
 class Hooks(Callback):
-    def __init__(self, step=lambda state: None, epoch=lambda state: None):
+    def __init__(self, step=lambda state: None, epoch=lambda state: None, update=None):
         self.on_step_end, self.on_epoch_end = step, epoch
+        self.on_update_end = update or self.on_update_end
+
+
+class Logger(list):
+    def update(self, n, **values):
+        self.append((n, values))
 
 
 class Bar:
@@ -133,6 +139,34 @@ def batches(sizes=(4, 4, 4, 4, 4), seed=0):
     generator = torch.Generator().manual_seed(seed)
     inputs = [torch.randn(size, 3, generator=generator) for size in sizes]
     return [{"x": x, "y": x.sum(1, keepdim=True)} for x in inputs]
+
+
+def texts(lengths):
+    """Return one batch of padded sequences. A label of -100 is padding."""
+    tokens = torch.full((len(lengths), 9), -100)
+    for row, length in enumerate(lengths):
+        tokens[row, :length] = torch.arange(length) * length % 5
+    return tokens
+
+
+def language_model():
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+
+
+def token_loss(net, tokens):
+    logits = net(tokens.clamp(min=0)).transpose(1, 2)
+    count = (tokens >= 0).sum()
+    return {
+        "loss": nn.functional.cross_entropy(logits, tokens),
+        "weight": count,
+        "accuracy": (logits.argmax(1) == tokens).sum() / count,
+    }
+
+
+def plain_sgd(parameters):
+    return torch.optim.SGD(parameters, 0.5)
 
 
 def table(rows=20):

@@ -2,13 +2,17 @@
 
 import json
 import os
+import random
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as recomputed
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trainkit_estimator import Checkpoint, Identity, SampleWindows, TrainDataLoader
@@ -19,9 +23,13 @@ from trainkit_tests.estimator.models import (
     RegressionEstimator,
     Stream,
     batches,
+    language_model,
     new_net,
+    plain_sgd,
     quiet,
     table,
+    texts,
+    token_loss,
 )
 
 SERIES = [{"target": np.sin(np.arange(30.0) * k)} for k in range(1, 11)]
@@ -48,16 +56,16 @@ def steps(data, *callbacks, **settings):
     return len(seen)
 
 
-def exchanges():
+def exchanges(wrap=lambda net: net):
     """Return how often a network that the user wrapped shares its gradients in 2 updates."""
 
     def hook(calls, bucket):
         calls.append(1)
         return default_hooks.allreduce_hook(None, bucket)
 
-    calls, net = [], torch.nn.parallel.DistributedDataParallel(new_net(norm=True))
+    calls, net = [], DistributedDataParallel(new_net(norm=True))
     net.register_comm_hook(calls, hook)
-    quiet(epochs=1, accumulate_batches=2)(net, None, batches([4] * 4), batches()[:rank])
+    quiet(epochs=1, accumulate_batches=2).fit(wrap(net), batches([4] * 4, rank), batches()[:rank])
     return len(calls)
 
 
@@ -69,12 +77,110 @@ def after_validation():
     return net.layers[1].running_mean.tolist(), [n for n, name in calls if name != "train_loss"]
 
 
+def flat(net):
+    return [x for weight in net.parameters() for x in weight.flatten().tolist()]
+
+
+def by_tokens(rank, ranks, accumulate):
+    """Six texts of 1 to 9 tokens are one update. Only rank 1 has a batch to evaluate."""
+    net, lengths = language_model(), [1, 9, 2, 3, 8, 1][rank::ranks]
+    data = [texts(lengths[start::accumulate]) for start in range(accumulate)]
+    trainer = quiet(compute_loss=token_loss, optimizer=plain_sgd, accumulate_batches=accumulate)
+    trainer.fit(net, data, data)
+    means = trainer.evaluate(net, [texts([4, 5])] * (rank == min(1, ranks - 1)))
+    return [*flat(net), *trainer.history[-1].values(), *means.values()]
+
+
+def by_elements(rank, ranks):
+    """Each rank has one row, of its own length. The loss comes from a part of the network."""
+    net, rows = new_net(), batches([1, 9, 2, 3, 8, 1])[rank::ranks]
+    batch = {name: torch.cat([row[name] for row in rows])[None] for name in "xy"}
+    trainer = quiet(
+        compute_loss=lambda net, b: (net.layers(b["x"]) - b["y"]) ** 2, optimizer=plain_sgd
+    )
+    trainer.fit(net, [batch])
+    return [*flat(net), trainer.history[-1]["train_loss"]]
+
+
+def unfrozen(rank, ranks, wrap=lambda net: net):
+    net, (whole,) = new_net(), batches([6])
+    net.layers[0].requires_grad_(False)
+    thaw = Hooks(lambda state: net.requires_grad_() is None)
+    trainer = quiet(callbacks=[thaw], optimizer=plain_sgd, accumulate_batches=2)
+    trainer.fit(wrap(net), [{name: rows[rank::ranks] for name, rows in whole.items()}] * 4)
+    return flat(net)
+
+
+def grown():
+    def grow(state):
+        if state.epoch == 1:
+            net.layers.append(torch.nn.Linear(1, 1))
+            state.optimizer.add_param_group({"params": net.layers[-1].parameters()})
+
+    net = new_net()
+    quiet(callbacks=[Hooks(epoch=grow)]).fit(net, batches(seed=rank))
+    return flat(net)
+
+
+def watched():
+    """Only rank 0 knows the monitored value."""
+
+    def add(state):
+        if rank == 0:
+            state.history[-1]["f1"] = [1, 3, 2, 4][state.epoch - 1]
+
+    trainer = quiet(epochs=4, monitor="f1", maximize=True, patience=1, callbacks=[Hooks(epoch=add)])
+    trainer.fit(new_net(), batches(seed=rank))
+    return len(trainer.history)
+
+
+def warned(data):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        quiet().fit(new_net(), data)
+    return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+
+
+class Shards:
+    def __iter__(self):
+        shards = random.sample(range(30), 30)
+        rows = (20 * shard + row for shard in shards for row in np.random.permutation(20))
+        return ({"x": [row] * 3, "y": [0.0]} for row in map(float, rows))
+
+
+def from_shards(count):
+    """Return the rows that this rank trains on, and those that it validates on."""
+    seen = {True: [], False: []}
+
+    def note(net, batch):
+        seen[net.training] += batch["x"][:, 0].tolist()
+        return net(**batch)
+
+    class Plain(RegressionEstimator):
+        def create_transformation(self):
+            return Identity()
+
+    trainer = quiet(epochs=1, batch_size=50, num_batches_per_epoch=count, compute_loss=note)
+    Plain(trainer).train(Shards(), Shards())
+    return list(seen.values())
+
+
+def recomputing(reentrant, wrap=lambda net: net):
+    class Net(torch.nn.Sequential):
+        def forward(self, x, y):
+            return (recomputed(self[1], self[0](x), use_reentrant=reentrant) - y) ** 2
+
+    net = Net(new_net().layers[0], new_net().layers[-1])
+    quiet().fit(wrap(net), batches(seed=rank))
+    return flat(net)
+
+
 def own_loop(path, until=None):
     """Return the weights of a network too large to be pickled whole, and a part of this rank's."""
     torch.manual_seed(0)
     net, seen = torch.nn.Linear(100, 100), torch.nn.BatchNorm1d(100)
     net.unused = torch.nn.Parameter(torch.zeros(1))  # If DDP finds none, it warns.
-    parallel = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    parallel = DistributedDataParallel(net, find_unused_parameters=True)
     optimizer = torch.optim.Adam(net.parameters())
     parts = {"net": parallel, "optimizer": optimizer}
     checkpoint = Checkpoint(path, parts, per_rank={"seen": seen}, seed=0, every=2)
@@ -97,16 +203,30 @@ if __name__ == "__main__":
         for data in (entries, Stream(entries))
         for step in (Identity(), SampleWindows(1, 1))
     ]
-    results["one more batch"] = steps(batches([4] * (5 + rank % 2)), accumulate_batches=2)
-    results["one stops"] = steps(batches(), Hooks(lambda state: rank == 1 and state.step == 3))
-    results["one stops later"] = steps(batches(), Hooks(epoch=lambda _: rank == 1), progress=bar)
+    results["one more batch"] = steps(batches([4] * (5 + rank % 2), rank), accumulate_batches=2)
+    results["one stops"] = steps(
+        batches(seed=rank), Hooks(lambda state: rank == 1 and state.step == 3)
+    )
+    results["one stops later"] = steps(
+        batches(seed=rank), Hooks(epoch=lambda _: rank == 1), progress=bar
+    )
     results["bar"] = bar.n
-    results["exchanges"] = exchanges()
+    results["exchanges"] = [exchanges()]
     results["after validation"] = after_validation()
+    results["by tokens"] = [by_tokens(rank, ranks, accumulate) for accumulate in (1, 2)]
+    results["by elements"] = [by_elements(rank, ranks)]
+    results["unfrozen"] = [unfrozen(rank, ranks), unfrozen(rank, ranks, DistributedDataParallel)]
+    results["grown"] = grown()
+    results["watched"] = watched()
+    placeholder = (torch.zeros(4, 3), torch.zeros(4, 1))
+    results["not shared"] = [warned(batches()), warned([placeholder])]
+    results["shards"] = [*from_shards(None), *from_shards(12 // ranks)]
+    results["recomputing"] = [recomputing(False), recomputing(True, DistributedDataParallel)]
+    results["exchanges"].append(exchanges(lambda net: torch.compile(net, backend="eager")))
     own_loop(f"{sys.argv[1]}/run.pt", until=5)
     results["own loop"] = [own_loop(f"{sys.argv[1]}/run.pt"), own_loop(None)]
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
 
-    data = batches()
+    data = batches(seed=rank)
     data[2]["y"][0] = np.nan if rank == 1 else 0
     steps(data)

@@ -1,11 +1,13 @@
 """From a user's batch to the arguments of `forward`."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from .models import quiet
+from .models import new_net, quiet
 
 
 def fed(batch, dtype=torch.float32, input_names=None):
@@ -82,3 +84,36 @@ def test_batches_in_the_place_of_the_names_do_not_train_on_the_validation_data()
 def test_a_network_that_takes_no_labels_is_told_to():
     with pytest.raises(TypeError, match=r"2 parts, but Linear.forward takes 1: .* return the loss"):
         quiet()(nn.Linear(1, 1), None, [(torch.ones(1), torch.ones(1))])
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("y x", [1, 0, None]),
+        ("x z", [0, None, 1]),
+        ("inputs labels", [0, 1, None]),
+        ("x label", [0, 1, None]),
+        ("y features", [1, 0, None]),
+        ("id z y x", [3, 2, 1]),
+    ],
+)
+def test_a_named_tuples_fields_go_by_name_and_any_others_in_order(fields, expected):
+    class Net(nn.Linear):
+        def forward(self, x, y=None, z=None):
+            seen.extend([x, y, z])
+            return self.weight.sum()
+
+    seen, kind = [], namedtuple("Batch", fields)
+    quiet(epochs=1).fit(Net(1, 1), [kind(*range(len(kind._fields)))])
+    assert seen == expected
+
+
+def test_a_named_tuple_that_leaves_a_choice_of_fields_is_refused():
+    with pytest.raises(TypeError, match=r"3 parts, but Regression.forward takes 2"):
+        quiet().fit(new_net(), [namedtuple("Batch", "id x label")(*torch.ones(3, 1, 3))])
+
+
+def test_an_array_in_a_class_of_the_users_stays_an_array_and_is_counted():
+    inner = namedtuple("Inner", "x")(np.ones(3))
+    (given,), rows = fed((inner,))
+    assert (given is inner, rows) == (True, 3)

@@ -3,7 +3,19 @@ import pytest
 import torch
 
 from .. import run_python
-from .models import Hooks, RegressionEstimator, batches, new_net, quiet, results, table, unlabelled
+from .models import (
+    Hooks,
+    RegressionEstimator,
+    batches,
+    language_model,
+    new_net,
+    quiet,
+    results,
+    table,
+    texts,
+    token_loss,
+    unlabelled,
+)
 
 
 def test_a_cpu_run_does_not_initialise_cuda():
@@ -12,7 +24,9 @@ import torch, trainkit_estimator as kit
 torch.cuda._lazy_init = lambda: print("initialised")
 torch.cuda.manual_seed_all = lambda seed: print("seeded")
 net = torch.nn.Linear(2, 1)
-kit.Trainer(epochs=1, seed=0)(net, None, [torch.ones(3, 2)], [torch.ones(3, 2)])
+# Not Adam, which itself asks for the current stream wherever there is a GPU.
+trainer = kit.Trainer(1, seed=0, optimizer=lambda parameters: torch.optim.SGD(parameters, 1))
+trainer.fit(net, [torch.ones(3, 2)], [torch.ones(3, 2)])
 print(torch.cuda.is_initialized())
 """
     assert run_python("-c", script) == "False\n"
@@ -38,6 +52,22 @@ def test_a_step_does_not_wait_for_the_gpu():
         quiet(epochs=1, device="cuda", callbacks=[Hooks(guard)])(new_net(), None, data)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_nor_does_one_with_a_weight_metrics_and_a_logger():
+    def guard(state):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= state.step < 6 else "default")
+
+    logger = pytest.importorskip("trainkit_metrics").MetricLogger()
+    options = {"compute_loss": token_loss, "accumulate_batches": 2, "clip_gradient": 1}
+    trainer = quiet(epochs=1, device="cuda", callbacks=[Hooks(guard)], logger=logger, **options)
+    try:
+        trainer.fit(language_model(), [texts([2, 9]).cuda()] * 6)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logger.train_accuracy.count == 66
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The cases of `on_each_rank.py`, through torchrun itself."""
 
 import json
+import re
 import sys
 import types
 
@@ -42,8 +43,42 @@ def test_the_ranks_end_an_epoch_and_a_run_together(run, case, steps):
     assert set(run.each(case)) == {steps}
 
 
-def test_gradients_are_shared_once_an_update(run):
-    assert set(run.each("exchanges")) == {2}
+def test_the_users_ddp_shares_gradients_once_an_update_even_if_it_is_compiled(run):
+    assert set(map(tuple, run.each("exchanges"))) == {(2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("case", "alone"),
+    [
+        ("by tokens", lambda: on_each_rank.by_tokens(0, 1, accumulate=1)),
+        ("by elements", lambda: on_each_rank.by_elements(0, 1)),
+        ("unfrozen", lambda: on_each_rank.unfrozen(0, 1)),
+    ],
+)
+def test_the_ranks_stay_equal_and_match_one_process(run, case, alone):
+    first, *others = run.each(case)
+    assert others == [first] * len(others)
+    assert first == [pytest.approx(alone(), rel=1e-4, abs=1e-5)] * len(first)
+
+
+@pytest.mark.parametrize("case", ["grown", "recomputing"])
+def test_they_stay_equal_with_a_new_layer_and_with_either_way_to_checkpoint_activations(run, case):
+    assert len(set(map(str, run.each(case)))) == 1
+
+
+def test_all_follow_rank_0s_monitored_value(run):
+    assert set(run.each("watched")) == {3}
+
+
+def test_the_same_batches_on_all_ranks_get_one_warning_and_a_placeholder_none(run):
+    ((warning,), silent), *others = run.each("not shared")
+    assert re.match(r"train_iter gives all \d ranks the same batch", warning)
+    assert [silent, others] == [[], [[[], []]] * len(others)]
+
+
+def test_a_stream_that_shuffles_itself_gives_each_sample_once(run):
+    for shares in zip(*run.each("shards")):
+        assert sorted(row for share in shares for row in share) == list(range(600))
 
 
 def test_all_validate_with_the_same_statistics_and_only_those_with_rows_log_it(run):
@@ -62,7 +97,8 @@ def test_a_loop_of_ones_own_resumes_with_each_ranks_part(run):
 def test_rank_0_alone_has_a_bar(run):
     first, *others = run.each("bar")
     assert (first, set(others)) == (5, {0})
-    assert "Warning" not in run.done.stderr.split("Traceback")[0]
+    lines = run.done.stderr.split("Traceback")[0].splitlines()
+    assert [line for line in lines if "Warning" in line and "TypedStorage" not in line] == []
 
 
 def test_a_rank_that_fails_ends_the_run(run):
@@ -90,3 +126,48 @@ if {own_group}:
     torch.distributed.destroy_process_group()
 """)
     assert run_python(*launcher(2), "script.py", cwd=tmp_path).count("ended") == 2
+
+
+def test_a_sharded_network_is_refused_and_nothing_is_written(tmp_path):
+    if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("this torch has no fully_shard")
+    (tmp_path / "script.py").write_text("""
+import os, torch, torch.distributed.nn, trainkit_estimator as kit
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+net = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+for call in (
+    lambda: kit.PTSPredictor(net, 1, None, None, None, kit.Identity()).save("model.pt"),
+    lambda: kit.Checkpoint("run.pt", {"net": net}),
+    lambda: kit.Trainer().fit(net, [torch.ones(1, 4)]),
+):
+    try:
+        call()
+    except TypeError as error:
+        os.write(1, f"{error}\\n".encode())
+torch.distributed.barrier()
+os._exit(0)
+""")
+    printed = run_python(*launcher(2), "script.py", cwd=tmp_path)
+    assert printed.count("is sharded, as by fully_shard") == 6
+    assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
+
+
+def test_beside_another_backend_one_gloo_group_is_made_with_the_users_timeout(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import datetime, gc, os, torch, torch.distributed.nn, trainkit_estimator as kit
+from torch import distributed
+def new_group(real=distributed.new_group, **options):
+    os.write(1, f"{options['backend']} {options['timeout'].seconds}\\n".encode())
+    return real(**options)
+distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=77))
+distributed.new_group, distributed.get_backend = new_group, lambda *_: "nccl"
+for _ in range(3):
+    kit.Trainer(1, progress=None).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
+gc.collect()
+distributed.destroy_process_group()
+os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
+""")
+    printed = run_python(*launcher(2), "script.py", cwd=tmp_path)
+    assert sorted(printed.splitlines()) == ["0 left"] * 2 + ["gloo 77"] * 2

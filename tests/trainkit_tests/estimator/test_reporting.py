@@ -8,12 +8,7 @@ import torch
 from trainkit_estimator import Trainer
 
 from ..terminal import screens
-from .models import Bar, Hooks, Stream, batches, interrupt_at, new_net, quiet
-
-
-class Logger(list):
-    def update(self, n, **values):
-        self.append((n, values))
+from .models import Bar, Hooks, Logger, Stream, batches, interrupt_at, new_net, quiet
 
 
 def test_validation_and_nothing_else_of_the_network_runs_in_the_pause():
@@ -49,6 +44,16 @@ def test_the_default_bar_is_tqdms_and_none_is_silent(capsys):
     assert capsys.readouterr() == ("", "")
     Trainer(epochs=2)(new_net(), None, batches())
     assert "10/10" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(30, 2), (0, 12)])
+def test_into_a_file_the_default_bar_writes_plain_lines(seconds, lines, capsys, monkeypatch):
+    monkeypatch.setattr("trainkit_estimator._LOG_SECONDS", seconds)
+    Trainer(epochs=2).fit(new_net(), batches())
+    written = capsys.readouterr().err.split("\n")
+    assert all(line.isprintable() and "/10" in line for line in written[:-1])
+    assert (len(written) > lines, len(written) <= 2 * lines, written[-1]) == (True, True, "")
+    assert "epoch=2, loss=" in written[-2]
 
 
 def test_a_terminal_ends_with_one_line_that_has_both_losses():
@@ -103,6 +108,33 @@ def test_an_accelerators_loss_is_read_only_to_draw_and_to_end_a_pass(every, draw
     local = quiet(epochs=1)
     local(new_net(), None, train, validation)
     assert remote.history == local.history
+
+
+def test_metrics_and_weights_are_read_no_more_often_than_the_loss():
+    def compute_loss(net, batch):
+        loss = net(**batch)
+        return {"loss": loss.mean(), "weight": (loss > 0.1).sum(), "worst": loss.max(), "one": 1}
+
+    metrics = pytest.importorskip("trainkit_metrics")
+    reads, histories = [], []
+    for net in remote_net(reads), new_net():
+        options = {"accumulate_batches": 2, "clip_gradient": 1, "callbacks": [Hooks()]}
+        trainer = quiet(
+            epochs=1, compute_loss=compute_loss, logger=metrics.MetricLogger(), **options
+        )
+        trainer.fit(net, batches(), batches())
+        histories.append(trainer.history[0])
+        assert len(reads) == 2
+    assert histories[0] == pytest.approx(histories[1])
+
+
+def test_a_loss_that_was_kept_survives_the_reuse_of_the_networks_output():
+    net, outputs, seen = remote_net([]), [], []
+    net.register_forward_hook(lambda *hooked: outputs.append(hooked[2].mean()) or outputs[-1])
+    quiet(callbacks=[Hooks(seen.append)]).fit(net, batches())
+    for output in outputs:
+        output.detach().zero_()
+    assert all(state.loss > 0 for state in seen)
 
 
 def test_a_nan_that_is_read_late_still_names_its_step():

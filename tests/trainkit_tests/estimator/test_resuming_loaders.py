@@ -88,7 +88,7 @@ class Unsaveable(Placed):
 
 
 def stateful(*arguments, **options):
-    module = pytest.importorskip("torchdata.stateful_dataloader", exc_type=ImportError)
+    module = pytest.importorskip("torchdata.stateful_dataloader")
     return module.StatefulDataLoader(*arguments, **options)
 
 
@@ -339,7 +339,7 @@ def test_another_length_gets_its_own_warning_and_no_second(path):
     interrupted(path, DataLoader(Noisy(), 4, shuffle=True), 2)
     with pytest.warns(RuntimeWarning) as caught:
         train(path, DataLoader(Noisy(19), 4, shuffle=True))
-    (warning,) = caught
+    (warning,) = [each for each in caught if each.category is RuntimeWarning]
     assert "another dataset size: it has 20, and this run has 19" in str(warning.message)
 
 

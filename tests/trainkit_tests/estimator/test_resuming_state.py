@@ -176,15 +176,12 @@ def warm_up(optimizer, then):
 def rates_of(schedule, *callbacks, **options):
     rates = {}
     note = Hooks(lambda state: rates.update({state.step: state.optimizer.param_groups[0]["lr"]}))
-    first = Hooks(lambda state: rates.setdefault("used", state.optimizer.used) and None)
-
-    def sgd(weights):
-        optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9)
-        optimizer.register_step_pre_hook(lambda o, *_: vars(o).update(used=o.param_groups[0]["lr"]))
-        return optimizer
-
+    first = Hooks(lambda state: rates.setdefault("used", state.metrics["learning_rate"]) and None)
     trainer = quiet(
-        optimizer=sgd, scheduler=schedule, callbacks=[note, first, *callbacks], **options
+        optimizer=lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+        scheduler=schedule,
+        callbacks=[note, first, *callbacks],
+        **options,
     )
     trainer(new_net(), None, batches())
     return rates
@@ -256,8 +253,9 @@ def test_a_finished_estimator_says_what_differs_in_new_data(data, differences, p
         estimator.train(table())
     with pytest.warns(RuntimeWarning) as caught:
         estimator.train(data)
-    assert len(caught) == len(differences)
-    for warning, difference in zip(caught, differences):
+    ours = [warning for warning in caught if warning.category is RuntimeWarning]
+    assert len(ours) == len(differences)
+    for warning, difference in zip(ours, differences):
         assert f"another {difference}" in str(warning.message)
         assert warning.filename == __file__
 
@@ -394,8 +392,8 @@ def test_the_keys_of_version_1_keep_their_meaning(path):
         shuffled_with_dropout(interrupt_at(8), checkpoint_path=path, checkpoint_every=1)
     new = torch.load(path, weights_only=True)
     assert old["settings"].items() <= new["settings"].items()
-    assert old["shared"]["position"] == new["shared"]["position"]
+    assert old["shared"]["position"].items() <= new["shared"]["position"].items()
     assert torch.equal(old["shared"]["network"]["weight"], new["shared"]["network"]["weight"])
     assert old["shared"]["updater"].keys() == new["shared"]["updater"].keys()
     assert torch.equal(*(file["ranks"][0]["batches"]["rng"]["cpu"] for file in (old, new)))
-    assert old["ranks"][0]["losses"] == new["ranks"][0]["losses"]
+    assert old["ranks"][0]["losses"].items() <= new["ranks"][0]["losses"].items()

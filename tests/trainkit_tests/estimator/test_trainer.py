@@ -310,6 +310,11 @@ class Misspelt(Callback):
         ("checkpoint_path", True),
         ("checkpoint_path", "."),
         ("checkpoint_every", 5),
+        ("compute_loss", "mse"),
+        ("monitor", 1),
+        ("maximize", "max"),
+        ("scheduler_every", "step"),
+        ("weight_decay", -1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -375,6 +380,14 @@ def test_auto_is_the_best_device_there_is_by_local_rank(cuda, mps, device, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert Trainer(device="auto").device == torch.device(device)
+
+
+def test_under_torchrun_auto_does_not_pick_a_device_that_gloo_cannot_serve(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert Trainer(device="auto").device == torch.device("cpu")
 
 
 def test_a_learning_rate_that_the_users_optimiser_ignores_gets_a_warning():

@@ -1,0 +1,146 @@
+"""Every path that is not the CPU's, on torch's lazy device."""
+
+import dataclasses
+import types
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from trainkit_estimator import Checkpoint
+
+from .models import (
+    Hooks,
+    Logger,
+    RegressionEstimator,
+    batches,
+    interrupt_at,
+    language_model,
+    new_net,
+    plain_sgd,
+    quiet,
+    results,
+    table,
+    texts,
+    token_loss,
+    unlabelled,
+)
+
+
+def run_queued(state=None):
+    torch._lazy.mark_step()
+
+
+def on_cpu(net):
+    return {name: value.cpu() for name, value in net.state_dict().items()}
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_run_with_weights_and_metrics_resumes_and_matches_the_cpus(background, lazy, path):
+    def run(device, *callbacks, **options):
+        net, logger = language_model(), metrics.MetricLogger()
+        data = [texts(lengths) for lengths in ([0, 0], [1, 2], [9, 3], [4, 4], [2, 0])]
+        trainer = quiet(
+            device=device,
+            compute_loss=token_loss,
+            optimizer=plain_sgd,
+            accumulate_batches=2,
+            clip_gradient=1,
+            logger=logger,
+            callbacks=[Hooks(run_queued), *callbacks],
+            **options,
+        )
+        trainer.fit(net, data, data)
+        return on_cpu(net), trainer.history, logger.as_dict(), trainer.evaluate(net, data)
+
+    metrics = pytest.importorskip("trainkit_metrics")
+    options = {"checkpoint_path": path, "checkpoint_every": 1}
+    with pytest.raises(KeyboardInterrupt):
+        run(lazy, interrupt_at(8), checkpoint_in_background=background, **options)
+    torch.testing.assert_close(run(lazy, **options), run("cpu"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_loop_of_ones_own_resumes(lazy, path):
+    def run(path, epochs):
+        net = new_net().to(lazy)
+        optimizer = torch.optim.Adam(net.parameters())
+        checkpoint = Checkpoint(path, {"net": net, "optimizer": optimizer}, seed=0)
+        for _ in checkpoint.epochs(epochs):
+            for x, y in checkpoint.batches([[v.to(lazy) for v in b.values()] for b in batches()]):
+                optimizer.zero_grad()
+                net(x, y).mean().backward()
+                optimizer.step()
+                run_queued()
+        return on_cpu(net)
+
+    run(path, 1)
+    torch.testing.assert_close(run(path, 2), run(None, 2))
+
+
+def test_an_estimator_trains_there_and_its_predictor_loads_on_the_cpu(lazy, path):
+    trainer = quiet(device=lazy, callbacks=[Hooks(run_queued)])
+    predictor, entries = RegressionEstimator(trainer).train(table(), table()), unlabelled(table())
+    predictor.save(path)
+    loaded = RegressionEstimator().load_predictor(path)
+    np.testing.assert_allclose(results(loaded, entries), results(predictor, entries), atol=1e-5)
+
+
+def test_a_bad_weight_is_found_when_it_is_read(lazy):
+    def compute_loss(net, batch):
+        return {"loss": net(**batch), "weight": -batch["y"].abs().sum()}
+
+    with pytest.raises(ValueError, match=r"from 0 up, got -.* at batch 1"):
+        quiet(device=lazy, compute_loss=compute_loss).evaluate(new_net(), batches())
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    name: str
+    x: torch.Tensor
+
+
+def encoding(x):
+    return pytest.importorskip("transformers").BatchEncoding({"x": x})
+
+
+CONTAINERS = {
+    "OrderedDict": lambda x: OrderedDict(x=x),
+    "defaultdict": lambda x: defaultdict(list, x=x),
+    "UserDict": lambda x: UserDict(x=x),
+    "BatchEncoding": encoding,
+    "named tuple": lambda x: namedtuple("Named", "name x")("a", x),
+    "dataclass": lambda x: Frozen("a", x),
+    "namespace": lambda x: types.SimpleNamespace(x=x),
+}
+
+
+def x_of(container):
+    return container.x if hasattr(container, "x") else container["x"]
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("rule", ["by names", "compute_loss"])
+def test_a_container_is_moved_and_counted_and_the_users_stays_as_it_was(name, rule, lazy):
+    class Net(nn.Linear):
+        def forward(self, inputs):
+            seen.append(inputs)
+            return super().forward(x_of(inputs)).mean()
+
+    seen, container = [], CONTAINERS[name](torch.ones(3, 2))
+    compute_loss = Net.__call__ if rule == "compute_loss" else None
+    trainer = quiet(epochs=1, device=lazy, compute_loss=compute_loss, logger=Logger())
+    trainer.fit(Net(2, 1), [container if compute_loss else {"inputs": container}])
+    assert (type(seen[0]), trainer.logger[0][0]) == (type(container), 3)
+    assert x_of(container).is_cpu
+
+
+def test_what_can_move_itself_does(lazy):
+    def compute_loss(net, batch):
+        seen.extend([batch[0].data.device.type, batch[0].batch_sizes.device.type])
+        return net.weight.sum()
+
+    seen, packed = [], nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
+    quiet(device=lazy, compute_loss=compute_loss).evaluate(nn.Linear(1, 1), [(packed,)])
+    assert seen == ["lazy", "cpu"]
