@@ -23,6 +23,11 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, 0.05, momentum=0.9)
 
 
+class Remembering(torch.optim.SGD):
+    def zero_grad(self):
+        """Keep the gradients."""
+
+
 def decay(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
@@ -52,6 +57,7 @@ def bare_loop(
     [
         {},
         {"optimizer": sgd},
+        {"optimizer": lambda parameters: Remembering(parameters, 0.01)},
         {"optimizer": sgd, "scheduler": decay},
         {"optimizer": sgd, "clip_gradient": 0.1},
         {"optimizer": sgd, "accumulate_batches": 3, "scheduler": decay, "clip_gradient": 0.5},
