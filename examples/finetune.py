@@ -8,6 +8,7 @@ import argparse
 import functools
 import math
 import re
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -27,6 +28,7 @@ ACCUMULATE = 2
 
 def read_pieces(text, tokenizer):
     """Return each distinct paragraph's tokens. A long one is cut into pieces that share a token."""
+    text = re.sub(r"[ \t]+\n", "\n", unicodedata.normalize("NFC", text))  # What nobody sees.
     paragraphs = dict.fromkeys(part.strip() for part in re.split(r"\n\s*\n", text))
     mark = [tokenizer.eos_token_id]
     pieces = []

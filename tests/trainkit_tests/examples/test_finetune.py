@@ -52,6 +52,12 @@ def test_each_token_is_predicted_once(pieces):
     assert max(map(len, pieces)) == finetune.LONGEST + 1
 
 
+def test_spaces_at_a_lines_end_and_the_form_of_an_accent_change_no_token(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    (piece,) = finetune.read_pieces("e\u0301 \t\n b", tokenizer)
+    assert tokenizer.decode(piece[1:-1]) == "\xe9\n b"
+
+
 def test_it_equals_a_hand_written_loop_with_no_padding_and_no_accumulation(model, pieces):
     dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     ours = transformers.AutoModelForCausalLM.from_pretrained(model, **dropout).double().train()
