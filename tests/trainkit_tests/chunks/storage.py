@@ -5,12 +5,17 @@ import contextlib
 import itertools
 import tempfile
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from trainkit_chunks import Concatenated
+
 KINDS = ["ndarray", "memmap", "tensor", "contiguous", "gzip", "virtual", "zarr"]
+KINDS += ["netcdf", "tensorstore", "xarray", "files"]
+LAZY_KINDS = ["lazy xarray", "dask"]
 
 
 @contextlib.contextmanager
@@ -26,6 +31,26 @@ def stored(kind, values, chunks=None):
             yield pytest.importorskip("torch").tensor(values)
         elif kind == "zarr":
             yield pytest.importorskip("zarr").array(values, chunks=chunks or values.shape)
+        elif kind == "netcdf":
+            with netcdf(path, values, chunks) as file:
+                yield file["x"]
+        elif kind == "lazy xarray":
+            netcdf(path, values, chunks).close()
+            with library("xarray").open_dataset(path, engine="netcdf4") as file:
+                yield file["x"]
+        elif kind == "xarray":
+            yield library("xarray").DataArray(values.copy())
+        elif kind == "dask":
+            yield library("dask.array").from_array(values.copy(), chunks or -1)
+        elif kind == "tensorstore":
+            yield tensorstore(path, values, chunks)
+        elif kind == "files":
+            with contextlib.ExitStack() as stack:
+                parts = [part for part in np.split(values, [len(values) // 3, -1]) if len(part)]
+                sizes = [chunks and tuple(np.minimum(chunks, part.shape)) for part in parts]
+                yield Concatenated(
+                    stack.enter_context(stored("gzip", *each)) for each in zip(parts, sizes)
+                )
         else:
             h5py = pytest.importorskip("h5py")
             options = {"chunks": chunks or True, "compression": "gzip", "shuffle": True}
@@ -38,6 +63,34 @@ def stored(kind, values, chunks=None):
                     layout[...] = h5py.VirtualSource(".", "x", values.shape)
                     data = file.create_virtual_dataset("virtual", layout)
                 yield data
+
+
+def library(name):
+    with warnings.catch_warnings():  # netCDF4's wheel warns of numpy's sizes, as it is imported.
+        warnings.simplefilter("ignore")
+        return pytest.importorskip(name)
+
+
+def netcdf(path, values, chunks=None, dtype=None, fill_value=None, **attributes):
+    """Return an open file, with the variable `x`."""
+    file = library("netCDF4").Dataset(path, "w")
+    axes = [file.createDimension(f"d{axis}", size).name for axis, size in enumerate(values.shape)]
+    options = {"chunksizes": chunks, "zlib": bool(chunks), "fill_value": fill_value}
+    variable = file.createVariable("x", dtype or values.dtype, axes, **options)
+    variable.setncatts(attributes)
+    variable[...] = values
+    return file
+
+
+def tensorstore(path, values, chunks=None):
+    module = library("tensorstore")
+    layout = module.ChunkLayout(chunk_shape=chunks or values.shape)
+    options = {"dtype": values.dtype, "shape": values.shape, "chunk_layout": layout, "create": True}
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(path)}}
+    context = module.Context({"file_io_sync": False})
+    array = module.open(spec, context=context, **options).result()
+    array[...] = values
+    return array
 
 
 def contents(data):

@@ -1,16 +1,18 @@
 """Views and `map_chunks` against numpy indexing, over random arrays, storage and settings."""
 
+import io
 import types
 import warnings
+import zlib
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainkit_chunks import MaskedView, map_chunks
+from trainkit_chunks import Concatenated, MaskedView, ShuffledBatches, map_chunks
 
-from .storage import KINDS, Counted, contents, ramp, stored
+from .storage import KINDS, LAZY_KINDS, Counted, contents, ramp, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
 
@@ -41,6 +43,7 @@ def cases(draw):
         part=draw(st.just(slice(None)) | st.slices(shape[axis])),
         rows=int(rng.choice([1, 2, 3, 5, 8, 20, 1000])),
         memory=int(rng.choice([0, 200, 1000, 5000, 10**7])),
+        workers=int(rng.choice([1, 1, 3])),
         order=str(rng.choice(["C", "C", "storage"])),
     )
 
@@ -85,7 +88,7 @@ def check_writing(data, case):
 
 
 def check_mapping(data, case, before):
-    options = {"axis": case.axis, "mask": case.mask, "memory": case.memory}
+    options = {"axis": case.axis, "mask": case.mask, "memory": case.memory, "workers": case.workers}
     sums = map_chunks(lambda block: block.sum(1), data, **options)
     assert np.array_equal(sums, before.sum(case.axis) * case.selected)
 
@@ -110,11 +113,121 @@ def check_all(data, case):
 @quick(30)
 @given(case=cases())
 def test_real_storage_equals_numpy(kind, case):
-    if kind == "zarr":  # Where each chunk costs a millisecond.
+    if kind in ("zarr", "tensorstore", "files"):  # Where each chunk costs a millisecond.
         case.chunks = tuple(max(size, 3) for size in case.chunks)
         case.rows, case.memory = max(case.rows, 8), max(case.memory, 5000)
     with stored(kind, case.values, case.chunks) as data:
         check_all(data, case)
+
+
+@pytest.mark.parametrize("kind", LAZY_KINDS)
+@quick(10)
+@given(case=cases())
+def test_lazy_arrays_are_read_as_numpy_does(kind, case):
+    case.rows, case.memory = max(case.rows, 20), max(case.memory, 5000)
+    with stored(
+        kind,
+        case.values,
+        tuple(max(size, n // 2) for size, n in zip(case.chunks, case.values.shape)),
+    ) as data:
+        check_reading(data, case)
+        sums = map_chunks(lambda block: block.sum(1), data, axis=case.axis, workers=case.workers)
+        assert np.array_equal(sums, case.values.sum(case.axis))
+        assert np.array_equal(next(iter(ShuffledBatches(data, 9, shuffle=False))), case.values)
+
+
+@quick(300)
+@given(cases())
+def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
+    cuts = np.sort(case.rng.integers(0, len(case.values) + 1, 2))
+    parts = [Counted(part.copy(), case.chunks) for part in np.split(case.values, cuts)]
+    data = Concatenated(parts)
+    options = {"axis": case.axis, "mask": case.mask, "memory": case.memory}
+    for read in (
+        lambda: list(view_of(data, case).items()),
+        lambda: map_chunks(np.negative, data, **options),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            read()
+        assert caught or case.axis == 0 or {n for p in parts for n in p.reads.values()} <= {1}
+        for part in parts:
+            part.reads.clear()
+    index = case.part, *[..., -1][: case.values.ndim - 1]
+    assert np.array_equal(data[index], case.values[index])
+    check_all(data, case)
+    expected = data[...].copy()
+    data[index] = expected[index] = case.values[index] + 1
+    assert np.array_equal(data[...], expected)
+
+
+@quick(400)
+@given(cases(), st.integers(1, 3))
+def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
+    def chunked(values):
+        chunks = tuple(int(case.rng.integers(1, extent + 1)) for extent in values.shape)
+        return Counted(values, chunks if case.rng.random() < 0.8 else None)
+
+    def fn(block, other, scale):
+        flat = block.reshape(len(block), case.values.size // selected.size)
+        return {"sum": flat.sum(1) * scale, "same": block + other, "ends": flat[:, [0, -1]]}
+
+    ndim = case.values.ndim
+    axes = tuple(case.rng.permutation(ndim)[: case.rng.integers(1, ndim + 1)].tolist())
+    by_row = np.moveaxis(case.values, axes, range(-len(axes), 0))
+    grid = by_row.shape[: -len(axes)]
+    selected = case.rng.random(grid) < (0.6 if grid and case.mask is not None else 1)
+    flat, scale = by_row.reshape(*grid, -1), ramp(*grid)
+    expected = {
+        "sum": np.asarray(flat.sum(-1) * scale * selected),
+        "same": 3 * case.values * np.expand_dims(selected, axes),
+        "ends": np.moveaxis(flat[..., [0, -1]] * np.expand_dims(selected, -1), -1, min(axes)),
+    }
+    data = tuple(map(chunked, (case.values, 2 * case.values, scale)))
+    data = (case.values, *data[1:]) if case.order == "storage" else data
+    options = {"axis": axes, "mask": selected, "memory": case.memory, "workers": case.workers}
+    np.testing.assert_equal(map_chunks(fn, data, **options), expected)
+
+    out = {name: chunked(np.zeros_like(values)) for name, values in expected.items()}
+    earlier = {name: set() for name in out}
+    for rank in range(ranks):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert map_chunks(fn, data, out, rank=rank, world_size=ranks, **options) is out
+        for name, array in out.items():
+            if array.chunks:
+                assert not earlier[name] & set(array.writes)
+                assert caught or case.memory < 10**7 or set(array.writes.values()) <= {1}
+            earlier[name] |= set(array.writes)
+            array.writes.clear()
+    np.testing.assert_equal({name: array.data for name, array in out.items()}, expected)
+
+
+@quick(150)
+@given(cases(), st.sampled_from(["<f4", ">f8", "u1", ">i2", "<c8", "?"]), st.integers(0, 5))
+def test_gzip_chunks_that_our_threads_decode_equal_h5pys(case, dtype, filters):
+    h5py = pytest.importorskip("h5py")
+    options = {"compression": "gzip", "shuffle": filters % 2, "fletcher32": filters == 4}
+    options |= {"compression": "lzf"} if filters == 5 else {}
+    options |= {"fillvalue": 1} if dtype not in ("<c8", "?") else {}
+    values = (case.values % 100).astype(dtype)
+    with h5py.File(io.BytesIO(), "w") as file, pytest.MonkeyPatch.context() as patch:
+        data = file.create_dataset("x", values.shape, dtype, chunks=case.chunks, **options)
+        data[case.chunks[0] :: 2] = values[case.chunks[0] :: 2]  # Still in HDF5's cache.
+        if case.rows % 2 and filters < 4:  # A chunk that skipped its filters.
+            raw = np.ones(case.chunks, dtype).tobytes()
+            data.id.write_direct_chunk((0,) * values.ndim, raw, filter_mask=3)
+            data.id.close()  # HDF5 itself misreads that chunk until then.
+            data = file["x"]
+        inflated, real = [], zlib.decompress
+        patch.setattr(zlib, "decompress", lambda *a, **k: inflated.append(1) or real(*a, **k))
+        patch.setattr("trainkit_chunks._INFLATE_BYTES", 0)
+        found = map_chunks(np.copy, data, axis=case.axis, mask=case.mask, workers=2)
+        expected = data[...]
+        assert np.array_equal(found, expected * np.expand_dims(case.selected, case.axis))
+        batches = ShuffledBatches(data, 9, shuffle=False, workers=2)
+        assert np.array_equal(next(iter(batches)), expected)
+        assert bool(inflated) == (filters < 4 and case.chunks[0] < len(values))
 
 
 @quick(400)

@@ -1,10 +1,13 @@
 import contextlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from trainkit_chunks import map_chunks
+from trainkit_chunks import Concatenated, map_chunks
 
+from .. import child_environment
 from .storage import Counted, contents, ramp, stored
 
 A = ramp(4, 3, 2)
@@ -114,6 +117,12 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
         ({"axis": -4}, "axis .* got -4"),
         ({"memory": -1}, "memory .* got -1"),
         ({"mask": np.ones(3, bool)}, r"mask has the shape \(3,\)"),
+        ({"workers": 0}, "workers .* got 0"),
+        ({"rank": 1}, "rank .* from 0 to 0, got 1"),
+        ({"axis": (0, -3)}, r"each axis once, got \(0, -3\)"),
+        ({"data": (A, np.ones(4))}, r"data\[1\] has the shape \(4,\): it needs \(4, 3\)"),
+        ({"data": ()}, "data has the shape"),
+        ({"out": {}}, "at least one array"),
         ({"progress": True}, "progress must be None or a class"),
     ],
 )
@@ -131,3 +140,86 @@ def test_a_network_runs_on_the_gpu():
     net = torch.nn.Linear(2, 5).cuda()
     found = map_chunks(lambda block: net(torch.tensor(block).cuda()).cpu(), A, dtype="f4")
     np.testing.assert_allclose(found, net.cpu()(torch.tensor(A).float()).detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_tuple_of_results_is_sent_to_a_dict_and_a_tuple_of_rows_is_not(count):
+    with pytest.raises(TypeError, match="return a dict"):
+        map_chunks(lambda block: (block.sum(1), block.max(1)), ramp(count, 4))
+    assert np.array_equal(map_chunks(tuple, ramp(count, 4)), ramp(count, 4))
+
+
+def test_a_dict_for_out_has_the_keys_of_fn_and_none_asks_for_a_new_array():
+    def fn(block):
+        return {"sum": block.sum(1), "first": block[:, 0]}
+
+    sums = np.zeros((4, 3))
+    for out in sums, {"sum": sums}, {"sum": sums, "fist": None}:
+        with pytest.raises(ValueError, match=r"fn returned \['sum', 'first'\], but out is"):
+            map_chunks(fn, A, out)
+    assert not sums.any()
+    found = map_chunks(fn, A, {"sum": sums, "first": None})
+    assert found["sum"] is sums
+    np.testing.assert_equal(found, {"sum": A.sum(2), "first": A[..., 0]})
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda a: (a, a[::-1]),
+        lambda a: (a[:-1], a[1:]),
+        lambda a: (a, a.T),
+        lambda a: ((a.copy(), a), a[:, ::-1]),
+        lambda a: (a.copy(), {"one": a, "two": a}),
+        lambda a: (Concatenated([a[:2], a[2:]]), Concatenated([a[2:], a[:2]])),
+    ],
+)
+def test_an_out_that_overlaps_is_refused(views):
+    with pytest.raises(ValueError, match="overlaps"):
+        map_chunks(pytest.fail, *views(ramp(4, 4)))
+
+
+def test_an_equal_view_or_cells_in_between_are_no_overlap():
+    data = ramp(4, 4)
+    map_chunks(np.negative, data, data[...], memory=0)
+    map_chunks(np.negative, data[::2], data[1::2], memory=0)
+    assert data[:, 0].tolist() == [0, 0, -8, 8]
+
+
+def test_one_map_to_a_chunk_and_a_monitor_in_one_are_each_touched_once_or_there_is_a_warning():
+    def run(memory):
+        out, monitor = Counted(np.zeros((64, 64, 3)), (64, 64, 1)), Counted(ramp(64, 64), (64, 64))
+        data = Counted(np.ones((64, 64, 256)), (8, 8, 256)), monitor
+        map_chunks(lambda block, m: block[:, :3] * m[:, None], data, out, memory=memory)
+        assert np.array_equal(out.data[..., 2], monitor.data)
+        return {*out.writes.values(), *monitor.reads.values(), *data[0].reads.values()}
+
+    with pytest.warns(RuntimeWarning, match=r"chunks differ: pass memory=\(2, 'MiB'\)"):
+        assert run(400_000) == {1, 64}
+    assert run((2, "MiB")) == {1}
+
+
+@pytest.mark.parametrize("chunks", [None, (10,), (100,)])
+def test_a_kill_loses_only_the_last_second_and_a_mask_goes_on_from_there(chunks, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    script = f"""
+import os, time, h5py, numpy as np, trainkit_chunks
+def fn(block):
+    if block[0, 0] == 80:
+        os._exit(9)
+    clock[0] += 0.25
+    return block[:, 0]
+clock = [0]
+time.monotonic = lambda: clock[0]
+file = h5py.File("out.h5", "w")
+options = {{"chunks": {chunks}, "compression": {chunks and "gzip"!r}, "fillvalue": np.nan}}
+out = file.create_dataset("out", (100,), "f8", **options)
+trainkit_chunks.map_chunks(fn, np.arange(100.0)[:, None].repeat(999, 1), out, memory=99_999)
+"""
+    command = [sys.executable, "-c", script]
+    assert subprocess.run(command, cwd=tmp_path, env=child_environment()).returncode == 9
+    with h5py.File(tmp_path / "out.h5", "r+") as file:
+        left = np.isnan(file["out"])
+        assert 20 <= left.sum() <= 25
+        map_chunks(lambda block: block[:, 0], ramp(100, 1), file["out"], mask=left)
+        assert file["out"][...].tolist() == list(range(100))

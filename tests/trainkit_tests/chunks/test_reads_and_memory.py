@@ -103,13 +103,18 @@ LAYOUTS = {
 @pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("way", ["read", "write", "storage order", "map"])
+@pytest.mark.parametrize("way", ["read", "write", "storage order", "map", "threads"])
 def test_memory_stays_inside_the_budget(layout, masked, way):
     shape, chunks, axis = LAYOUTS[layout]
     data, grid = Zeros(shape, chunks), np.delete(shape, axis)
     mask = np.random.default_rng(0).random(grid) < 0.5 if masked else None
-    if way == "map":
-        options = {"axis": axis, "mask": mask, "memory": 4 * MB}
+    if way in ("map", "threads"):
+        options = {
+            "axis": axis,
+            "mask": mask,
+            "memory": 4 * MB,
+            "workers": 1 if way == "map" else 8,
+        }
         assert peak_of(lambda: map_chunks(np.negative, data, data, **options)) < 4 * MB
     else:
         order = "storage" if way == "storage order" else "C"

@@ -1,5 +1,7 @@
 import collections
+import json
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from trainkit_chunks import ShuffledBatches
+from trainkit_chunks import Concatenated, ShuffledBatches
 
 from .storage import KINDS, Counted, Zeros, peak_of, ramp, stored
 
@@ -114,6 +116,8 @@ def test_the_readers_error_reaches_the_caller_and_the_thread_ends_with_the_loop(
         ({"batch_size": 1, "world_size": 2, "seed": 0}, "5 samples cannot give 2"),
         ({"batch_size": 9, "drop_last": True}, "5 samples cannot"),
         ({"mask": np.zeros(5, bool)}, "0 samples cannot"),
+        ({"workers": -1}, "workers .* got -1"),
+        ({"transform": 1}, "transform .* got 1"),
         ({"mask": [3, 3]}, "1 repeated"),
         ({"mask": np.ones(4, bool)}, r"mask has the shape \(4,\)"),
     ],
@@ -160,3 +164,125 @@ def test_leaving_the_loop_does_not_wait_for_the_next_buffer(monkeypatch):
         assert reading.wait(10)
         break
     assert data.calls == first_buffer + 1
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+def test_a_seed_gives_the_order_of_the_first_release_with_any_workers(workers):
+    data = Counted(np.arange(5000), (7,))
+    options = {"seed": 3, "mask": np.arange(5000) % 5 > 0, "rank": 1, "world_size": 2}
+    loader = ShuffledBatches(data, 64, memory=20_000, workers=workers, **options)
+    whole = ShuffledBatches(data, 64, seed=3, workers=workers)
+    found = [zlib.crc32(str(order(each)).encode()) for each in (loader, loader, whole)]
+    assert found == [1338818239, 225658364, 3198841804]
+
+
+@pytest.mark.filterwarnings("ignore:memory is too small")
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.integers(0, 2**32), st.booleans(), st.booleans())
+def test_a_loaded_place_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuffle, drop):
+    def new_loader():
+        return ShuffledBatches(np.arange(length), size, shuffle=shuffle, drop_last=drop, **options)
+
+    rng = np.random.default_rng(seed)
+    length, size = int(rng.integers(30, 200)), int(rng.integers(2, 9))
+    options = {"memory": int(rng.choice([0, 999, 10**6])), "workers": int(rng.integers(3))}
+    options |= {"seed": 0, "rank": seed % 3, "world_size": 3} if seed % 2 else {}
+    loader, resumed = new_loader(), new_loader()
+    list(loader)
+    batches = iter(loader)
+    for _ in range(rng.integers(len(loader) + 1)):
+        next(batches)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    resumed.set_epoch(1)
+    np.testing.assert_equal([list(resumed), list(resumed)], [list(batches), list(loader)])
+    assert resumed.state_dict() == loader.state_dict()
+
+
+def test_the_stored_sample_of_its_state_still_loads():
+    state = {"version": 1, "epoch": 2, "used": 3, "seed": "5", "order": 609436976}
+    loader, alone = ShuffledBatches(np.arange(9), 2), ShuffledBatches(np.arange(9), 2, seed=5)
+    loader.load_state_dict(state)
+    alone.set_epoch(2)
+    assert order(loader) == order(alone)[6:]
+    with pytest.warns(RuntimeWarning, match="another seed, batch_size"):
+        ShuffledBatches(np.arange(9), 3).load_state_dict(state)
+    with pytest.raises(ValueError, match="format version 2"):
+        loader.load_state_dict({**state, "version": 2})
+
+
+def test_a_checkpoint_resumes_it_without_reading_the_used_buffers(tmp_path):
+    pytest.importorskip("torch")
+    kit = pytest.importorskip("trainkit_estimator")
+
+    def run(path, until=None):
+        data, seen = Counted(np.arange(6400), (10,)), []
+        loader = ShuffledBatches(data, 64, memory=640 * 40, transform=jitter, seed=0)
+        checkpoint = kit.Checkpoint(path, {}, seed=0, every=10)
+        for _ in checkpoint.epochs(2):
+            for batch in checkpoint.batches(loader):
+                if checkpoint.step == until:
+                    return None
+                seen.append(batch.tolist())
+        return seen, len(data.reads)
+
+    def jitter(batch):
+        return batch + np.random.rand()
+
+    run(tmp_path / "run.pt", until=195)
+    assert run(tmp_path / "run.pt") == (run(None)[0][190:], 64)
+
+
+def test_workers_read_at_the_same_time_and_with_none_the_caller_does():
+    class Meeting(Counted):
+        def __getitem__(self, index):
+            if threading.get_ident() not in readers:
+                readers.add(threading.get_ident())
+                barrier.wait()
+            return self.data[index]
+
+    for workers in 4, 0:
+        readers, barrier = set(), threading.Barrier(workers or 1, timeout=20)
+        list(ShuffledBatches(Meeting(np.arange(6400), (10,)), 8, memory=25600, workers=workers))
+        assert (len(readers), threading.get_ident() in readers) == (workers or 1, not workers)
+
+
+def test_small_labels_in_one_chunk_are_decoded_once_and_large_ones_get_a_warning():
+    labels = Counted(np.arange(20_000), (20_000,))
+    data = Zeros((20_000, 256), (16, 256)), labels
+    found = order(y for _, y in ShuffledBatches(data, 128, memory=(2, "MiB")))
+    assert (sorted(found), labels.calls) == (list(range(20_000)), 1)
+    with pytest.warns(RuntimeWarning, match=r"chunks of 20000 samples.* memory=\(1, 'MiB'\)"):
+        ShuffledBatches((Zeros((20_000, 256), None), labels), 128, memory=500_000)
+
+
+@pytest.mark.parametrize("length", [50, 150])
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Concatenated([data])])
+def test_an_array_that_has_changed_its_length_is_an_error(length, wrap):
+    with stored("zarr", np.arange(100), (10,)) as data:
+        loader = ShuffledBatches(wrap(data), 8)
+        data.resize((length,))
+        with pytest.raises(ValueError, match=rf"has grown or shrunk to \(?{length}"):
+            iter(loader)
+
+
+def test_so_is_one_that_shrinks_in_a_pass():
+    data = Counted(np.arange(1000))
+    batches = iter(ShuffledBatches(data, 8, shuffle=False, memory=4000, workers=0))
+    next(batches)
+    data.data, data.shape = data.data[:500], (500,)
+    with pytest.raises(ValueError, match="shrunk to 500"):
+        list(batches)
+
+
+def test_weights_as_a_mask_get_a_warning_and_zeros_and_ones_none():
+    ShuffledBatches(np.arange(3), 1, mask=[0.0, 1.0, 1.0])
+    with pytest.warns(RuntimeWarning, match="not weights"):
+        ShuffledBatches(np.arange(3), 1, mask=[0.0, 0.5, 2.0])
+
+
+def test_each_chunk_of_concatenated_files_is_read_once():
+    files = [Counted(part, (10,)) for part in np.split(np.arange(5000), [1003, 1003, 2777])]
+    assert sorted(order(ShuffledBatches(Concatenated(files), 8, memory=20_000))) == list(
+        range(5000)
+    )
+    assert {count for file in files for count in file.reads.values()} == {1}

@@ -1,0 +1,147 @@
+"""What netCDF4, xarray, dask, tensorstore and scipy do in their own way."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from trainkit_chunks import Concatenated, FullView, MaskedView, ShuffledBatches, map_chunks
+
+from .storage import LAZY_KINDS, Counted, library, netcdf, ramp, rows, stored, tensorstore
+
+GAPS = np.ma.masked_equal([[1, 0, 3], [4, 5, 6], [0, 8, 9]], 0)
+WAYS = {
+    "view": lambda data, **options: next(MaskedView(data, **options).items())[1],
+    "map": lambda data, **options: map_chunks(np.copy, data, **options),
+    "batches": lambda data, **options: next(
+        iter(ShuffledBatches(data, 9, shuffle=False, **options))
+    ),
+}
+each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data"
+
+
+@each_way
+@pytest.mark.parametrize("mask", [None, np.array([True, False])])
+def test_a_packed_variable_gives_its_floats(way, mask, path):
+    values = np.array([[0.25, 0.5, 0.75]] * 2)
+    with netcdf(path, values, dtype="i2", scale_factor=0.01) as file:
+        assert way(file["x"], mask=mask)[0] == pytest.approx(values[0])
+
+
+@each_way
+@pytest.mark.parametrize("kind", ["netcdf", "dask"])
+def test_a_missing_float_is_nan(way, kind, path):
+    with netcdf(path, GAPS, dtype="f4", fill_value=-9999) as file:
+        data = file["x"] if kind == "netcdf" else library("dask.array").from_array(GAPS * 1.0)
+        np.testing.assert_equal(way(data), (GAPS * 1.0).filled(np.nan))
+
+
+@each_way
+def test_a_missing_integer_is_an_error_unless_it_is_left_out_or_the_block_has_floats(way, path):
+    with netcdf(path, GAPS, dtype="i4", fill_value=-9999) as file:
+        has_dtype = way is not WAYS["batches"]
+        with pytest.raises(ValueError, match="gave nan.*" + ("dtype=" if has_dtype else "float")):
+            way(file["x"])
+        found = way(file["x"], mask=np.arange(3) == 1)
+        assert (found.dtype, found.sum()) == ("i4", 15)
+        if has_dtype:
+            np.testing.assert_equal(way(file["x"], dtype="f4"), (GAPS * 1.0).filled(np.nan))
+
+
+def test_any_array_whose_slices_belie_its_type_is_not_cut_short_in_silence():
+    data = Counted(np.full((2, 2), 0.5))
+    data.dtype = np.dtype("i2")
+    with pytest.raises(ValueError, match=r"gave 0\.5, which int16 cannot hold.*dtype="):
+        map_chunks(np.copy, data)
+    assert rows(MaskedView(data, [True, False], dtype="f8")).tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i8", "f4"])
+@pytest.mark.parametrize("mask", [None, [True, False, True]])
+def test_a_write_leaves_missing_cells_as_they_were_stored(dtype, mask, path):
+    with netcdf(path, GAPS, (3, 3), dtype, fill_value=-99, valid_max=8) as file:
+        with MaskedView(file["x"], mask, dtype="f8", readonly=False) as view:
+            for _, block in view.items():
+                block[:, 0] = 2
+        file["x"].set_auto_mask(False)
+        assert file["x"][...].tolist() == [[2, -99, 3], [4 if mask else 2, 5, 6], [2, 8, 9]]
+
+
+def test_a_write_to_a_packed_variable_is_refused_until_it_is_raw(path):
+    with netcdf(path, ramp(2, 2), dtype="i2", scale_factor=0.5) as file:
+        with pytest.raises(ValueError, match=r"is packed.*set_auto_scale\(False\)"):
+            MaskedView(file["x"], [True, False], readonly=False)
+        file["x"].set_auto_scale(False)
+        map_chunks(np.negative, file["x"], file["x"])
+        assert file["x"][...].tolist() == [[0, -2], [-4, -6]]
+
+
+def test_netcdf_is_read_by_the_caller_alone_and_its_texts_whole(path):
+    with netcdf(path, ramp(500, 2), (5, 2)) as file:
+        names = file.createVariable("names", str, "d0")
+        names[:] = np.array([f"name {row}" for row in range(500)], object)
+        before = threading.active_count()
+        for x, texts in ShuffledBatches((file["x"], names), 50, memory=16_000, workers=4):
+            assert threading.active_count() == before
+            assert texts.tolist() == [f"name {value // 2:.0f}" for value in x[:, 0]]
+
+
+@pytest.mark.parametrize("kind", LAZY_KINDS)
+def test_a_write_that_would_not_reach_the_file_is_refused(kind):
+    with stored(kind, ramp(4, 2), (2, 2)) as data:
+        for write in lambda: FullView(data, readonly=False), lambda: map_chunks(abs, data, data):
+            with pytest.raises(ValueError, match=r"is a lazy .*would not reach the file"):
+                write()
+
+
+@pytest.mark.parametrize("kind", ["netcdf", "lazy xarray", "transposed", "tensorstore"])
+def test_each_librarys_chunks_are_found(kind):
+    with stored(kind.replace("transposed", "lazy xarray"), np.zeros((64, 4096)), (64, 8)) as data:
+        view = FullView(data.T if kind == "transposed" else data, nMca=1, cache=10**5)
+        view.mcaAxis = int(kind != "transposed")
+        with pytest.warns(RuntimeWarning, match=r"cache=\(2, 'MiB'\)"):
+            view.items()
+
+
+def test_a_slice_of_tensorstore_counts_from_0(path):
+    data = tensorstore(path, ramp(8, 2), (4, 2))
+    map_chunks(np.negative, data[2:5], data[2:5], workers=2)
+    assert np.asarray(data)[:, 0].tolist() == [0, 2, -4, -6, -8, 10, 12, 14]
+
+
+@each_way
+def test_what_has_no_dense_slices_or_no_known_shape_says_why(way):
+    with pytest.raises(TypeError, match="is a sparse csr_matrix"):
+        way(library("scipy.sparse").eye(3, format="csr"))
+    lazy = library("dask.array").ones((4, 2))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        way(lazy[lazy[:, 0] > 0])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ([], "one or more arrays"),
+        ([np.ones((2, 3)), np.ones((2, 4))], r"alike beyond axis 0, got .*\(3,\).*\(4,\)"),
+        ([np.ones(2), np.array(["a"])], "alike beyond axis 0"),
+        (["a.h5"], r"arrays\[0\] needs shape"),
+        (np.ones((2, 2)), "must be a list of arrays"),
+    ],
+)
+def test_arrays_that_cannot_be_concatenated_are_refused(arrays, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Concatenated(arrays)
+
+
+def test_concatenated_arrays_of_two_types_lose_nothing():
+    data = Concatenated([np.array([[1]], "u1"), np.array([[0.5]], "f4")])
+    assert data[...].tolist() == [[1], [0.5]]
+    with pytest.raises(ValueError, match=r"arrays\[0\] is uint8 and cannot hold 0\.5"):
+        data[0] = 0.5
+    with pytest.raises(IndexError, match="integers and slices"):
+        data[[0, 1]]

@@ -1,0 +1,139 @@
+"""`map_chunks` on threads, on executors, and on several processes."""
+
+import functools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from trainkit_chunks import map_chunks
+
+from .. import child_environment
+from .storage import Counted, Zeros, library, peak_of, ramp, stored, tensorstore
+
+VALUES = np.random.default_rng(0).random((40, 30, 64), "f4")
+# Its result depends on which rows share a block. Any process can import it.
+RUNNING_SUM = functools.partial(np.cumsum, axis=0)
+
+
+def running_sums(**options):
+    with stored("gzip", VALUES, (10, 10, 32)) as data:
+        return map_chunks(RUNNING_SUM, data, memory=200_000, **options)
+
+
+@pytest.mark.parametrize("mask", [None, VALUES[..., 0] > 0.5], ids=["all", "half"])
+def test_threads_give_the_bits_of_one_worker(mask):
+    assert np.array_equal(running_sums(mask=mask, workers=5), running_sums(mask=mask))
+
+
+def test_so_does_a_process_pool_which_stays_open():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        assert np.array_equal(running_sums(workers=pool), running_sums())
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_so_does_a_dask_cluster():
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with library("distributed").Client(host="127.0.0.1", **options) as client:
+        assert np.array_equal(running_sums(workers=client.get_executor()), running_sums())
+
+
+def test_threads_read_and_call_at_the_same_time():
+    def meet(kind):
+        if (kind, threading.get_ident()) not in seen:
+            seen.add((kind, threading.get_ident()))
+            barrier.wait()
+
+    class Meeting(Counted):
+        def __getitem__(self, index):
+            meet("read")
+            return self.data[index]
+
+    seen, barrier = set(), threading.Barrier(4, timeout=20)
+    map_chunks(np.copy, Meeting(np.zeros((16, 2**17)), (1, 2**17)), workers=4)
+    map_chunks(lambda block: meet("call") or block, np.zeros((16, 2**17)), workers=4)
+    assert len(seen) == 8
+
+
+def test_an_executor_is_given_no_more_than_the_memory_holds():
+    def slow(block):
+        time.sleep(0.002)
+        return block[:, 0]
+
+    with ThreadPoolExecutor(1) as pool:
+        options = {"memory": 2**22, "workers": pool}
+        assert peak_of(lambda: map_chunks(slow, Zeros((4000, 2048), (16, 2048)), **options)) < 2**22
+
+
+@pytest.mark.parametrize("where", ["read", "fn", "Ctrl-C"])
+def test_an_error_reaches_the_caller_and_ends_the_threads(where):
+    def fail(place, row):
+        if row == 5 and place == where:
+            raise OSError(place)
+        if row == 5 and (place, where) == ("fn", "Ctrl-C"):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    class Failing(Counted):
+        def __getitem__(self, index):
+            fail("read", index[0].start)
+            return super().__getitem__(index)
+
+    data = Failing(np.broadcast_to(ramp(500, 1), (500, 2**17)), (1, 2**17))
+    before = threading.active_count()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt if where == "Ctrl-C" else OSError):
+            map_chunks(lambda block: fail("fn", block[0, 0]) or block[:, 0], data, workers=3)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (threading.active_count(), data.calls < 100) == (before, True)
+
+
+OPENERS = {
+    "memmap": "np.load('out.npy', mmap_mode='r+')",
+    "zarr": "__import__('zarr').open_array('out', mode='r+')",
+    "tensorstore": "__import__('tensorstore').open({'driver': 'zarr', 'kvstore': URL}).result()",
+}
+
+
+@pytest.mark.parametrize("kind", OPENERS)
+def test_three_processes_fill_one_out(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    empty = np.zeros((60, 50))
+    if kind == "memmap":
+        np.save("out.npy", empty)
+    elif kind == "tensorstore":
+        tensorstore(tmp_path / "out", empty, (7, 9))
+    elif hasattr(zarr := library("zarr"), "create_array"):
+        zarr.create_array("out", data=empty, chunks=(4, 5), shards=(12, 10))
+    else:
+        zarr.array(empty, chunks=(12, 10), store="out")
+    opener = OPENERS[kind].replace("URL", repr(f"file://{tmp_path}/out"))
+    script = f"""
+import sys, numpy as np, trainkit_chunks as kit
+def fn(block):
+    print(len(block))
+    return block[:, 0]
+data = np.arange(3000.0).reshape(60, 50, 1)
+kit.map_chunks(fn, data, {opener}, rank=int(sys.argv[1]), world_size=3)
+"""
+    options = {"env": child_environment(), "stdout": subprocess.PIPE}
+    runs = [subprocess.Popen([sys.executable, "-c", script, rank], **options) for rank in "012"]
+    counts = [sum(map(int, run.communicate()[0].split())) for run in runs]
+    assert (sum(counts), min(counts) > 500) == (3000, True)
+    assert np.array_equal(eval(opener), ramp(60, 50))
+
+
+@pytest.mark.parametrize("kind", ["none", "ndarray", "tensor", "gzip", "zarr", "netcdf", "files"])
+def test_an_out_that_processes_cannot_share_is_refused(kind):
+    with stored(kind.replace("none", "ndarray"), ramp(4, 2), (2, 2)) as out:
+        arguments = pytest.fail, ramp(4, 2), None if kind == "none" else out
+        with pytest.raises(ValueError, match="world_size=2, out must be storage that several"):
+            map_chunks(*arguments, world_size=2)
