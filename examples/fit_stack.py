@@ -4,6 +4,7 @@ With no file, it makes a compressed stack of three overlapping peaks to work on.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import h5py
@@ -34,10 +35,20 @@ def make_stack(path, peaks, width, side=160, channels=1024):
             stack[top : top + 20] = rng.poisson(areas[top : top + 20] @ basis)
 
 
-def draw(path, maps, mask, titles):
+def fitter(basis):
+    solver = np.linalg.pinv(basis)  # Least squares.
+
+    def fit(spectra):
+        areas = spectra @ solver
+        return {"maps": areas, "residual": np.sqrt(np.square(spectra - areas @ basis).mean(1))}
+
+    return fit
+
+
+def draw(path, images, mask, titles):
     figure = Figure(figsize=(3.6 * len(titles), 3), layout="constrained")
-    for place, (panel, title) in enumerate(zip(figure.subplots(1, len(titles)), titles)):
-        image = np.where(mask, maps[..., place], np.nan)
+    for panel, values, title in zip(figure.subplots(1, len(titles)), images, titles):
+        image = np.where(mask, values, np.nan)
         figure.colorbar(panel.imshow(image.reshape(-1, image.shape[-1])), label="counts")
         panel.set_title(title)
     figure.savefig(path, dpi=100)
@@ -52,6 +63,9 @@ def main():
     parser.add_argument("--width", type=float, default=60, help="a peak's deviation, in channels")
     parser.add_argument("--min-counts", type=float, default=1, help="skip spectra with fewer")
     parser.add_argument("--memory", type=float, default=32, help="the budget, in MiB")
+    parser.add_argument(
+        "--workers", type=int, default=os.cpu_count(), help="threads (default: all)"
+    )
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for what is written")
     args = parser.parse_args()
     if args.file is None:
@@ -66,11 +80,12 @@ def main():
         if not isinstance(stack, h5py.Dataset) or stack.ndim < 2:
             parser.error(f"{args.dataset!r} is no stack in {args.file}, which has {list(source)}")
         options = {"axis": args.axis, "memory": (args.memory, "MiB"), "progress": tqdm}
+        options["workers"] = args.workers
         mask = map_chunks(lambda block: block.sum(1) >= args.min_counts, stack, **options)
 
         channels = stack.shape[args.axis]
         peaks = args.peaks or [channels * quarter / 4 for quarter in (1, 2, 3)]
-        solver = np.linalg.pinv(components(channels, peaks, args.width))  # Least squares.
+        basis = components(channels, peaks, args.width)
         titles = [*(f"peak at {peak:g}" for peak in peaks), "background"]
         shape = list(stack.shape)
         shape[args.axis] = len(titles)
@@ -79,8 +94,10 @@ def main():
         with h5py.File(written, "w") as target:
             maps = target.create_dataset("maps", shape, "f4")
             maps.attrs["titles"] = titles
-            map_chunks(lambda block: block @ solver, stack, maps, mask=mask, **options)
-            draw(written.with_suffix(".png"), np.moveaxis(maps[...], args.axis, -1), mask, titles)
+            out = {"maps": maps, "residual": target.create_dataset("residual", mask.shape, "f4")}
+            map_chunks(fitter(basis), stack, out, mask=mask, **options)
+            images = [*np.moveaxis(maps[...], args.axis, 0), out["residual"][...]]
+        draw(written.with_suffix(".png"), images, mask, [*titles, "residual"])
     print(f"Fitted {mask.sum():,} of {mask.size:,} spectra")
     print(f"Wrote {written} and {written.with_suffix('.png')}")
 

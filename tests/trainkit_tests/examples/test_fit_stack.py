@@ -11,7 +11,9 @@ def test_the_maps_of_its_own_stack_are_the_areas_that_made_it(tmp_path):
     run_python(SCRIPT, "--memory", 8, cwd=tmp_path)
     out = tmp_path / "out"
     with h5py.File(out / "stack.h5") as made, h5py.File(out / "stack-maps.h5") as fitted:
-        areas, maps = made["areas"][...], fitted["maps"][...]
+        areas, maps, residual = made["areas"][...], fitted["maps"][...], fitted["residual"][...]
+        noise = np.sqrt(made["stack"][80].mean(1))  # Of counts, as Poisson gives it.
+    np.testing.assert_allclose(residual[80], noise, rtol=0.3)
     assert np.abs(maps - areas)[areas[..., -1] > 0].mean() < 40  # Of about 500, with its noise.
     assert not maps[areas[..., -1] == 0].any()
     assert (out / "stack-maps.png").read_bytes().startswith(b"\x89PNG")
