@@ -27,6 +27,7 @@ bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/progress.py
 	.venv-bench/bin/python benchmarks/metrics.py $(ARGS)
 	.venv-bench/bin/python benchmarks/chunks.py
+	.venv-bench/bin/python benchmarks/workers.py
 	.venv-bench/bin/python benchmarks/batches.py
 	.venv-bench/bin/python benchmarks/estimator.py $(ARGS)
 	.venv-bench/bin/python benchmarks/resuming.py

@@ -64,6 +64,13 @@ def main(folder):
         title, goal = f"A batch from {name} HDF5", f"the DataLoader takes {goal} times as long"
         report(title, race(contenders, rounds=7), 1, goal)
 
+    for memory in SMALL, (256, "MiB"):
+        runs = {
+            f"{n} workers": functools.partial(epoch, path, memory=memory, workers=n) for n in (2, 1)
+        }
+        title = f"A batch from gzip HDF5, in {memory[0]} MiB"
+        report(title, race(runs, rounds=7), 1, "1 worker takes 1.5 times as long")
+
     tenfold = store(folder / "tenfold.h5", 10, **GZIP)
     print("\nTen sorted classes in gzip chunks, in 32 MiB\n  goal: 3.15 bits a batch; 32 MB")
     idle = peak_megabytes(__file__, path, "idle")

@@ -192,7 +192,7 @@ def growth(folder):
             )
             for top in range(0, len(data), 100):
                 data[top : top + 100] = values
-    for way in "view", "masked", "map_chunks":
+    for way in "view", "masked", "map_chunks", "2 workers":
         idle = peak_megabytes(__file__, "idle", paths[0])
         peaks = [peak_megabytes(__file__, way, path) - idle for path in paths]
         runs = {path: functools.partial(measured, way, path) for path in paths}
@@ -205,8 +205,9 @@ def measured(way, path):
     with opened(Path(path), rdcc_nbytes=0) as data:  # HDF5's own cache is not in our budget.
         data[0, 0]
         mask = np.resize(HALF, data.shape[:2]) if way == "masked" else None
-        if way == "map_chunks":
-            trainkit_chunks.map_chunks(lambda block: block.sum(-1), data, memory=(35, "MB"))
+        if way in ("map_chunks", "2 workers"):
+            options = {"memory": (35, "MB"), "workers": 2 if way == "2 workers" else 1}
+            trainkit_chunks.map_chunks(lambda block: block.sum(-1), data, **options)
         elif way != "idle":
             with_view(trainkit_chunks, data, mask, 2, False, cache=(32, "MB"))
 

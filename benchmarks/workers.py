@@ -1,0 +1,114 @@
+"""`map_chunks` on several threads, beside one whole read, dask and tensorstore's own reads."""
+
+import functools
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+from chunks import SHAPE, TILES, counts, opened, store
+from measure import race, report
+
+from trainkit_chunks import ShuffledBatches, map_chunks
+
+
+def sums(block):
+    return block.sum(-1)
+
+
+def heavy(block, rounds):
+    for _ in range(rounds):
+        block = np.sin(block)
+    return block.sum(-1)
+
+
+def as_heavy_as_decoding(path):
+    """Return a function that takes as long, on all blocks, as one whole read does."""
+    block = counts()[0]
+    contenders = {"read": on(path, lambda data: data[...]), "round": lambda: heavy(block, 100)}
+    read, one_round = (np.median(times) for times in race(contenders, 3).values())
+    return functools.partial(heavy, rounds=max(round(read / one_round), 1))
+
+
+def on(path, function):
+    def run():
+        with opened(path) as data:
+            function(data)
+
+    return run
+
+
+def with_dask(fn, data):
+    """A fit needs whole rows, so each of dask's chunks is a column of the storage's."""
+    import dask.array
+
+    lazy = dask.array.from_array(data, chunks=(*TILES[:2], -1))
+    maps = lazy.map_blocks(fn, drop_axis=2, dtype="f4")
+    return maps.compute(scheduler="threads", num_workers=2)
+
+
+def ours(fn, workers):
+    return functools.partial(map_chunks, fn, workers=workers)
+
+
+def tiles(folder):
+    for name, suffix, goal in ("HDF5", "h5", "0.8"), ("zarr", "zarr", "1"):
+        path = store(folder / f"tiles.{suffix}", counts(), TILES)
+        if name == "HDF5":
+            runs = {"one whole read": lambda data: sums(data[...])}
+            runs |= {"trainkit, 2 workers": ours(sums, 2), "trainkit, 1 worker": ours(sums, 1)}
+            times = race({key: on(path, run) for key, run in runs.items()}, 9)
+            report("gzip HDF5 tiles: row sums", times, 1, "0.6 with 2 workers", "s")
+        fn = as_heavy_as_decoding(path)
+        runs = {"dask, 2 threads": functools.partial(with_dask, fn)}
+        runs |= {"trainkit, 2 workers": ours(fn, 2), "trainkit, 1 worker": ours(fn, 1)}
+        times = race({key: on(path, run) for key, run in runs.items()}, 9)
+        report(f"gzip {name} tiles: heavy", times, 1, f"{goal} with 2 workers", "s")
+    return path
+
+
+def with_tensorstore(path):
+    import tensorstore
+
+    def pipelined():
+        result, coming = np.empty(SHAPE[:2], "f4"), deque()
+        corners = [(y, x) for y in range(0, SHAPE[0], 20) for x in range(0, SHAPE[1], 20)]
+        for place, (y, x) in enumerate(corners, 1):
+            box = np.s_[y : y + 20, x : x + 20]
+            coming.append((box, data[box].read()))
+            while len(coming) > (8 if place < len(corners) else 0):
+                box, future = coming.popleft()
+                result[box] = sums(future.result())
+
+    data = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{path}"}).result()
+    runs = {"its own reads, 8 ahead": pipelined}
+    runs |= {f"trainkit, workers={n}": functools.partial(ours(sums, n), data) for n in (2, 1)}
+    report("The zarr tiles in tensorstore: row sums", race(runs, 9), 1, "1.2", "s")
+
+
+class Far:
+    """Each read takes 20 ms, as from an object store."""
+
+    shape = 2**16, 512
+    chunks = 256, 512
+    dtype = np.dtype("f4")
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return np.broadcast_to(np.float32(1), self.shape)[index].copy()
+
+
+def far():
+    def batches(data, workers):
+        return sum(map(len, ShuffledBatches(data, 128, memory=(128, "MiB"), workers=workers)))
+
+    for name, run in ("map_chunks", functools.partial(map_chunks, sums)), ("batches", batches):
+        runs = {f"workers={n}": functools.partial(run, Far(), workers=n) for n in (16, 1)}
+        report(f"20 ms for each read: {name}", race(runs, 3), 1, "1 takes 8 times as long", "s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        with_tensorstore(tiles(Path(folder)))
+    far()
