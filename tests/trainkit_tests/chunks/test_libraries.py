@@ -108,6 +108,18 @@ def test_each_librarys_chunks_are_found(kind):
             view.items()
 
 
+@pytest.mark.timeout(60, method="thread")
+def test_no_thread_waits_for_the_lock_that_h5pys_visit_holds():
+    def visit(name, dataset):
+        found.append(map_chunks(lambda block: block[:, 0], dataset, workers=2).sum())
+        found.append(sum(batch[:, 0].sum() for batch in ShuffledBatches(dataset, 8, workers=2)))
+
+    found = []
+    with stored("gzip", np.ones((40, 1024)), (1, 1024)) as data:
+        data.file.visititems(visit)
+    assert found == [40, 40]
+
+
 def test_a_slice_of_tensorstore_counts_from_0(path):
     data = tensorstore(path, ramp(8, 2), (4, 2))
     map_chunks(np.negative, data[2:5], data[2:5], workers=2)
