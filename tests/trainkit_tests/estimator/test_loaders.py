@@ -335,3 +335,11 @@ def test_a_state_from_the_end_of_a_pass_starts_the_next():
     ids(loader)
     other.load_state_dict(loader.state_dict())
     assert ids(other) == ids(loader)
+
+
+def test_the_stored_sample_of_the_loaders_state_still_loads():
+    loader = TrainDataLoader([{"x": x} for x in range(6)], Identity(), 2, None, None)
+    loader.load_state_dict(
+        {"version": 1, "epoch": 1, "used": 1, "epoch_seed": 900450186894289455, "stream_seed": None}
+    )
+    assert [batch["x"].tolist() for batch in loader] == [[3, 4], [2, 0]]
