@@ -23,16 +23,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import numbers
-import operator
 import re
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from tqdm import TMonitor
 from tqdm.auto import tqdm
@@ -83,13 +81,16 @@ class PauseAwareTqdm(_Tqdm):
             raise ValueError(f"log_interval must be at least 0 seconds, got {log_interval!r}")
         if sync is not None and not callable(sync):
             raise TypeError(f"sync must be a function like torch.cuda.synchronize, got {sync!r}")
-        self._log_interval, self._sync = log_interval, sync
+        self._log_interval = log_interval
+        self._sync = sync
         self._stopwatch = _Stopwatch(time.time)
         self._can_pause = False
-        self._pause_lock, self._pause_depth = threading.RLock(), 0
+        self._pause_lock = threading.RLock()
+        self._pause_depth = 0
         self._paused_before_reset = 0.0
         self._closing_rate: float | None = None
-        self._logged_at, self._logged_line = float("inf"), ""
+        self._logged_at = float("inf")  # No plain line is due while tqdm's constructor draws.
+        self._logged_line = ""
         try:
             super().__init__(_Unstarted.wrap(iterable), *args, **kwargs)
         except BaseException:
@@ -130,14 +131,16 @@ class PauseAwareTqdm(_Tqdm):
             if self._pause_depth == 0:
                 self._synchronize()
                 self._stopwatch.stop()
-                self._n_at_pause, self._miniters_at_pause = self.n, self.miniters
+                self._n_at_pause = self.n
+                self._miniters_at_pause = self.miniters
             self._pause_depth += change
             if self._pause_depth == 0:
                 try:
                     self._synchronize()
                 finally:
                     if self.n != self._n_at_pause:  # Items that took no time would spike the rate.
-                        self.last_print_n, self.last_print_t = self.n, self._time()
+                        self.last_print_n = self.n
+                        self.last_print_t = self._time()
                         self.miniters = self._miniters_at_pause
                     self._stopwatch.start()
 
@@ -157,13 +160,15 @@ class PauseAwareTqdm(_Tqdm):
         return not in_notebook and not getattr(self.fp, "isatty", bool)()
 
     def _write_log_line(self) -> None:
-        now, closing = self._stopwatch.wall(), self.disable
+        now = self._stopwatch.wall()
+        closing = self.disable  # tqdm's `close` sets it before the last draw.
         if closing or now - self._logged_at >= (self._log_interval or 0):
             line = _CONTROL_CODES.sub("", str(self))
             if not (closing and line == self._logged_line):
                 self.fp.write(line + "\n")
                 getattr(self.fp, "flush", bool)()
-            self._logged_at, self._logged_line = now, line
+            self._logged_at = now
+            self._logged_line = line
 
     # What follows overrides tqdm. `update` and `__iter__` stay its own, and so keep its speed.
 
@@ -225,7 +230,8 @@ class PauseAwareTqdm(_Tqdm):
     def reset(self, total: float | None = None) -> None:
         """Start again from no items, no time and no pauses."""
         self._paused_before_reset = self._stopwatch.lag()
-        self.initial = self._n_at_pause = 0
+        self.initial = 0
+        self._n_at_pause = 0
         super().reset(total)
 
     def close(self) -> None:
@@ -251,7 +257,7 @@ def _wall_remaining(fields: dict[str, Any], paused: float) -> float | None:
 
 
 class _Pause:
-    """What `paused()` returns. It keeps no state, so it can be reused and entered twice."""
+    """What `paused()` returns. The bar owns the count of open pauses, so this can be reused."""
 
     def __init__(self, bar: PauseAwareTqdm) -> None:
         self._bar = bar
@@ -278,7 +284,7 @@ class _Pause:
             raise TypeError(refusal)
 
         @functools.wraps(function)
-        def run_paused(*args: Any, **kwargs: Any) -> Any:
+        def run_paused(*args: object, **kwargs: object) -> object:
             with self:
                 result = function(*args, **kwargs)
             # Another decorator can hide what kind of function this is.
@@ -292,39 +298,41 @@ class _Pause:
 
 
 class _Stopwatch:
-    """A clock that can stop: `read()` is `wall()` less the time spent stopped."""
+    """A clock that can stop. It owns the time spent stopped: `read()` is `wall()` less that."""
 
     def __init__(self, wall: Callable[[], float]) -> None:
         self.wall = wall
-        # tqdm's loop keeps `read` in a local and may call it for each item. A partial adds no
-        # Python frame to that call, where a method makes an empty loop a fifth slower, and can
-        # still be pointed elsewhere once a pause comes.
-        self.read = functools.partial(wall)
         self._lag = 0.0
         self._stopped_at: float | None = None
 
+    def read(self) -> float:
+        stopped_at = self._stopped_at  # Looked up once: another thread may start the clock.
+        return self.wall() - self._lag if stopped_at is None else stopped_at
+
     def lag(self) -> float:
+        """Return the time spent stopped."""
         stopped_at = self._stopped_at
         return self._lag if stopped_at is None else self.wall() - stopped_at
 
     def stop(self) -> None:
-        self._stopped_at = reading = self.read()
-        self._point_at(lambda: reading)
+        self._stopped_at = self.read()
 
     def start(self) -> None:
-        self._lag, self._stopped_at = self.lag(), None
-        # `lambda: wall() - lag`, with no Python frame.
-        now = itertools.starmap(self.wall, itertools.repeat(()))
-        self._point_at(map(operator.sub, now, itertools.repeat(self._lag)).__next__)
+        self._lag = self.lag()
+        self._stopped_at = None
 
-    def _point_at(self, function: Callable[[], float]) -> None:
-        self.read.__setstate__((function, (), {}, None))  # type: ignore[attr-defined]
+
+class _Loader(Protocol):
+    """What a bar loops over. If `len()` raises a TypeError, tqdm goes without a total."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[object]: ...
 
 
 class _Unstarted:
-    """Hides an iterable from `tqdm.auto`'s constructor, whose `iter()` would start its workers."""
+    """Holds an iterable during `tqdm.auto`'s constructor, whose `iter()` would start workers."""
 
-    def __init__(self, iterable: Any) -> None:
+    def __init__(self, iterable: _Loader) -> None:
         self._iterable = iterable
 
     @classmethod
@@ -335,5 +343,5 @@ class _Unstarted:
     def __len__(self) -> int:
         return len(self._iterable)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         yield from self._iterable

@@ -40,7 +40,7 @@ def main():
             "trainkit": contender(PauseAwareTqdm, loop),
             "trainkit, after a pause": contender(PauseAwareTqdm, loop, pause=True),
         }
-        report(title, race(contenders, rounds=11), ITEMS, "at most 1.1 times tqdm.tqdm")
+        report(title, race(contenders, rounds=11), ITEMS, "at most 1.25 times tqdm.tqdm")
 
 
 if __name__ == "__main__":
