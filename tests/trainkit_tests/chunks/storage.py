@@ -95,6 +95,8 @@ def tensorstore(path, values, chunks=None):
 
 def contents(data):
     data = data.data if isinstance(data, Counted) else data
+    if isinstance(data, Concatenated):
+        return np.concatenate([contents(array) for array in data.arrays])
     return np.array(data.numpy() if hasattr(data, "is_cpu") else data[...])
 
 

@@ -153,12 +153,10 @@ def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
         assert caught or case.axis == 0 or {n for p in parts for n in p.reads.values()} <= {1}
         for part in parts:
             part.reads.clear()
-    index = case.part, *[..., -1][: case.values.ndim - 1]
+    part = slice(case.part.start, case.part.stop, abs(case.part.step or 1))
+    index = (part, part)[: case.values.ndim]
     assert np.array_equal(data[index], case.values[index])
     check_all(data, case)
-    expected = data[...].copy()
-    data[index] = expected[index] = case.values[index] + 1
-    assert np.array_equal(data[...], expected)
 
 
 @quick(400)

@@ -61,6 +61,17 @@ def test_any_array_whose_slices_belie_its_type_is_not_cut_short_in_silence():
     assert rows(MaskedView(data, [True, False], dtype="f8")).tolist() == [[0.5, 0.5]]
 
 
+def test_such_an_array_works_wherever_nothing_is_cut_short_unasked():
+    data = Counted(np.full((2, 2), 1.5))
+    data.dtype = np.dtype("i2")
+    assert next(iter(ShuffledBatches(data, 2))).tolist() == [[1.5, 1.5]] * 2
+    assert rows(FullView(data, dtype="i8")).tolist() == [[1, 1]] * 2
+    with FullView(data, dtype="f8", readonly=False) as view:
+        for _, block in view.items():
+            block[0, 0] = 0.25
+    assert data.data.tolist() == [[0.25, 1.5], [1.5, 1.5]]
+
+
 @pytest.mark.parametrize("dtype", ["i1", "i8", "f4"])
 @pytest.mark.parametrize("mask", [None, [True, False, True]])
 def test_a_write_leaves_missing_cells_as_they_were_stored(dtype, mask, path):
@@ -72,13 +83,39 @@ def test_a_write_leaves_missing_cells_as_they_were_stored(dtype, mask, path):
         assert file["x"][...].tolist() == [[2, -99, 3], [4 if mask else 2, 5, 6], [2, 8, 9]]
 
 
-def test_a_write_to_a_packed_variable_is_refused_until_it_is_raw(path):
-    with netcdf(path, ramp(2, 2), dtype="i2", scale_factor=0.5) as file:
-        with pytest.raises(ValueError, match=r"is packed.*set_auto_scale\(False\)"):
-            MaskedView(file["x"], [True, False], readonly=False)
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_floats_are_written_to_a_packed_variable(dtype, path):
+    with netcdf(path, np.zeros((2, 2)), dtype=dtype, scale_factor=0.25, add_offset=1.0) as file:
+        map_chunks(lambda block: block / 2, ramp(2, 2), file["x"])
+        assert file["x"][...].tolist() == [[0, 0.5], [1, 1.5]]
         file["x"].set_auto_scale(False)
         map_chunks(np.negative, file["x"], file["x"])
-        assert file["x"][...].tolist() == [[0, -2], [-4, -6]]
+        assert file["x"][...].tolist() == [[4, 2], [0, -2]]
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i4", "f4"])
+@pytest.mark.parametrize("mask", [None, np.arange(40) % 3 > 0], ids=["all", "some"])
+def test_packed_cells_that_are_not_edited_keep_their_bits(dtype, mask, path):
+    raw = np.random.default_rng(0).uniform(0, 3e4, (40, 9)).astype(dtype)
+    raw[1, 1] = -99  # Missing.
+    with netcdf(path, raw, (8, 9), dtype, fill_value=-99) as file:
+        file["x"].setncatts({"scale_factor": np.float32(0.001), "add_offset": np.float32(1e5)})
+        with MaskedView(file["x"], mask, readonly=False) as view:
+            for _, block in view.items():
+                block[:, 0] = 1e5
+        file["x"].set_auto_maskandscale(False)
+        raw[slice(None) if mask is None else mask, 0] = 0
+        assert np.array_equal(file["x"][...], raw)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_a_packed_variable_holds_its_whole_range_and_refuses_more(scale, path):
+    packing = {"scale_factor": scale, "add_offset": 0.0, "_Unsigned": "true"}
+    with netcdf(path, np.zeros((1, 1)), dtype="i1", **packing) as file:
+        map_chunks(np.copy, np.full((1, 1), 200 * scale), file["x"])
+        with pytest.raises(ValueError, match="is uint8 and cannot hold 300"):
+            map_chunks(np.copy, np.full((1, 1), 300 * scale), file["x"])
+        assert file["x"][...].tolist() == [[200 * scale]]
 
 
 def test_netcdf_is_read_by_the_caller_alone_and_its_texts_whole(path):
@@ -152,8 +189,12 @@ def test_arrays_that_cannot_be_concatenated_are_refused(arrays, message):
 
 def test_concatenated_arrays_of_two_types_lose_nothing():
     data = Concatenated([np.array([[1]], "u1"), np.array([[0.5]], "f4")])
-    assert data[...].tolist() == [[1], [0.5]]
-    with pytest.raises(ValueError, match=r"arrays\[0\] is uint8 and cannot hold 0\.5"):
-        data[0] = 0.5
-    with pytest.raises(IndexError, match="integers and slices"):
-        data[[0, 1]]
+    assert data[:].tolist() == [[1], [0.5]]
+    with pytest.raises(ValueError, match=r"out\[0\] is uint8 and cannot hold 0\.5"):
+        map_chunks(np.copy, np.full((2, 1), 0.5), data)
+
+
+@pytest.mark.parametrize("index", [0, ..., [0, 1], np.s_[::-1], np.s_[:, :, :], ()], ids=str)
+def test_concatenated_arrays_take_only_ascending_slices(index):
+    with pytest.raises(TypeError, match="with ascending slices"):
+        Concatenated([ramp(2, 2)])[index]

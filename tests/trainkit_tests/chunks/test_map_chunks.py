@@ -8,7 +8,7 @@ import pytest
 from trainkit_chunks import Concatenated, map_chunks
 
 from .. import child_environment
-from .storage import Counted, contents, ramp, stored
+from .storage import KINDS, Counted, contents, ramp, stored
 
 A = ramp(4, 3, 2)
 
@@ -169,7 +169,11 @@ def test_a_dict_for_out_has_the_keys_of_fn_and_none_asks_for_a_new_array():
         lambda a: (a, a[::-1]),
         lambda a: (a[:-1], a[1:]),
         lambda a: (a, a.T),
-        lambda a: ((a.copy(), a), a[:, ::-1]),
+        lambda a: ((a.copy(), a), a[::-1, 0]),
+        lambda a: (a, a[0]),
+        lambda a: (a.reshape(2, 2, 4)[:, :1], a.reshape(2, 2, 4)[::-1, :1, 0]),
+        lambda a: (a.reshape(2, 4, 2)[:, 1:], a.reshape(2, 4, 2)[:, :-1, 0]),
+        lambda a: (a, {"one": a[:, 0], "two": a[:, :2]}),
         lambda a: (a.copy(), {"one": a, "two": a}),
         lambda a: (Concatenated([a[:2], a[2:]]), Concatenated([a[2:], a[:2]])),
     ],
@@ -177,6 +181,47 @@ def test_a_dict_for_out_has_the_keys_of_fn_and_none_asks_for_a_new_array():
 def test_an_out_that_overlaps_is_refused(views):
     with pytest.raises(ValueError, match="overlaps"):
         map_chunks(pytest.fail, *views(ramp(4, 4)))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("part", [0, -1, np.s_[1:3], np.s_[::-1]], ids=str)
+def test_out_may_be_a_part_of_each_row_of_data(part, axis, workers):
+    data, expected = ramp(4, 5, 6), ramp(4, 5, 6)
+    index = (slice(None),) * axis + (part,)
+    expected[index] = expected.cumsum(axis)[index]
+    options = {"axis": axis, "memory": 0, "workers": workers}
+    map_chunks(lambda block: block.cumsum(1)[:, part], data, data[index], **options)
+    assert np.array_equal(data, expected)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "same id"])
+def test_separate_arrays_that_are_equal_are_no_overlap(kind):
+    with contextlib.ExitStack() as stack:
+        if kind == "same id":
+            arrays = [Counted(np.ones((4, 2))) for _ in range(3)]
+            for array in arrays:
+                array.id = array.store_path = 0
+        else:
+            arrays = [stack.enter_context(stored(kind, np.ones((4, 2)))) for _ in range(3)]
+        data, one, two = arrays
+        map_chunks(lambda block: {1: block * 2, 2: block * 3}, data, {1: one, 2: two})
+        assert [contents(array).mean() for array in arrays] == [1, 2, 3]
+
+
+def test_two_handles_of_one_array_overlap(tmp_path):
+    zarr = pytest.importorskip("zarr", "3")
+    group = zarr.group()
+    group["x"] = np.ones(4)
+    zarr.save(tmp_path / "x", np.ones(4))
+    with stored("gzip", np.ones(4)) as dataset:
+        for handle in (
+            lambda: dataset.file["x"],
+            lambda: group["x"],
+            lambda: zarr.open(tmp_path / "x"),
+        ):
+            with pytest.raises(ValueError, match=r"out\[2\] overlaps out\[1\]"):
+                map_chunks(pytest.fail, ramp(4, 2), {1: handle(), 2: handle()})
 
 
 def test_an_equal_view_or_cells_in_between_are_no_overlap():
