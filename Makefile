@@ -14,6 +14,8 @@ test: .venv/stamp
 peers: .venv/stamp
 	.venv/bin/python tests/peers/run_tqdm.py
 	.venv/bin/python tests/peers/run_pymca.py
+	.venv/bin/python tests/peers/run_pytorch_ts.py
+	.venv/bin/python tests/peers/run_gluonts.py
 
 lint: .venv/stamp
 	.venv/bin/ruff check .

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import io
 import logging
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -225,6 +227,39 @@ def memory():
         print(f"  {f'{count:,} steps':<40}{peak:>12.1f} MB{peak / short:>10.3f}x")
 
 
+# ---- A loader on many series ---------------------------------------------------------------------
+
+COLLECTIONS = "series alone", "with a shared calendar", "with a tenth missing"
+
+
+def many_series(collection):
+    """Print the CPU seconds to the first batch. The data takes 217 MiB."""
+    rng = np.random.default_rng(0)
+    calendar = rng.random((1900 + HORIZON, 6), np.float32)
+    covariates = {"calendar": calendar} if "calendar" in collection else {}
+    data = [{"target": rng.random(1900, np.float32), **covariates} for _ in range(30_000)]
+    for entry in data if "missing" in collection else ():
+        entry["target"][entry["target"] < 0.1] = np.nan
+    print_peak()
+    start = time.process_time()
+    windows = SampleWindows(CONTEXT, HORIZON, covariates=covariates)
+    loader = TrainDataLoader(data, windows, 256, None, BATCHES)
+    next(iter(loader))
+    print(time.process_time() - start, min(drain(loader) for _ in range(9)) / BATCHES)
+    print_peak()
+
+
+def large_loader():
+    print("\nTrainDataLoader on 30,000 series of 1,900 steps, in a new process")
+    print("  goal: at most 2.5 times the data's size, and the first batch in 3 CPU seconds")
+    for collection in COLLECTIONS:
+        command = [sys.executable, __file__, "--collection", collection]
+        printed = subprocess.run(command, check=True, capture_output=True).stdout
+        before, first, each, peak = map(float, printed.split())
+        size = (peak - before) / (30_000 * 1900 * 4 / 2**20)
+        print(f"  {collection:<28}{size:>6.2f}x{first:>8.1f} s{each * 1e6:>8.0f} µs a batch")
+
+
 def silenced(function, *arguments):
     """Return a call of `function` whose bars are drawn, but into a string."""
 
@@ -242,11 +277,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="on another, time only the logged step")
     parser.add_argument("--peak-of-epochs", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--collection", choices=COLLECTIONS, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.peak_of_epochs:
+    if args.collection:
+        many_series(args.collection)
+    elif args.peak_of_epochs:
         train_trainkit(m3(), 32, epochs=args.peak_of_epochs)
         print_peak()
     else:
         logged_steps(args.device)
-        for part in (steps, forecasting, memory) if args.device == "cpu" else ():
+        for part in (steps, forecasting, memory, large_loader) if args.device == "cpu" else ():
             part()

@@ -1,11 +1,18 @@
 import collections
 import itertools
+import types
 
 import numpy as np
 import pytest
 import torch
 
-from trainkit_estimator import Identity, InferenceDataLoader, SampleWindows, TrainDataLoader
+from trainkit_estimator import (
+    AdhocTransform,
+    Identity,
+    InferenceDataLoader,
+    SampleWindows,
+    TrainDataLoader,
+)
 
 from .models import Stream, new_net, quiet, same_weights, table
 
@@ -343,3 +350,45 @@ def test_the_stored_sample_of_the_loaders_state_still_loads():
         {"version": 1, "epoch": 1, "used": 1, "epoch_seed": 900450186894289455, "stream_seed": None}
     )
     assert [batch["x"].tolist() for batch in loader] == [[3, 4], [2, 0]]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**62 + 1, 2**63 + 1],
+        [2**62 + 1, np.nan],
+        [[-1, 2**63 + 1]],
+        [torch.tensor(2**62 + 1), 0.5],
+    ],
+)
+@each_transform
+def test_integers_that_would_be_rounded_are_refused(values, transform):
+    data = [{"id": value, "target": [1, 2]} for value in values]
+    with pytest.raises(ValueError, match=r"'id' of entry 0 holds \d+, which shares no integer"):
+        list(InferenceDataLoader(data, transform, 2, None))
+
+
+def test_large_integers_of_one_type_and_large_floats_are_kept():
+    data = [{"id": 2**62 + 1, "size": 2.0**70}, {"id": 1, "size": 1}]
+    (batch,) = InferenceDataLoader(data, Identity(), 2, None)
+    assert (batch["id"].tolist(), batch["size"].tolist()) == ([2**62 + 1, 1], [2.0**70, 1])
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: [x], lambda held: held[0]),
+        (lambda x: {"a": (1, [x])}, lambda held: held["a"][1][0]),
+        (lambda x: types.SimpleNamespace(a=x), lambda held: held.a),
+        (lambda x: np.array([x, None], object), lambda held: held[0]),
+    ],
+)
+@pytest.mark.parametrize("make", [np.array, torch.tensor, list])
+def test_a_step_cannot_change_what_is_nested_in_the_callers_entry(wrap, unwrap, make):
+    def spoil(entry):
+        unwrap(entry["held"])[0] = 9
+        return {"id": unwrap(entry["held"])[0]}
+
+    values = make([1, 2])
+    assert ids(InferenceDataLoader([{"held": wrap(values)}], AdhocTransform(spoil), 1, None)) == [9]
+    assert values[0] == 1

@@ -39,11 +39,12 @@ print(results(predictor, unlabelled(table())).tolist())
 """
     printed = run_python("-c", script, cwd=tmp_path)
     assert json.loads(printed) == results(predictor, unlabelled(table())).tolist()
-    assert torch.load(path, weights_only=True)["version"] == 1
+    assert torch.load(path, weights_only=True)["version"] == 2
 
 
-def test_the_stored_sample_of_version_1_still_loads():
-    predictor = RegressionEstimator(width=1).load_predictor(HERE / "predictor_v1.pt")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_of_each_version_still_loads(version):
+    predictor = RegressionEstimator(width=1).load_predictor(HERE / f"predictor_v{version}.pt")
     # Its means are 1, 2, 3, its deviations 2, its weights 0.5 and its biases 0.25.
     (guess,) = predictor.predict([{"x": [3, 4, 5]}])
     assert guess.item() == pytest.approx(0.5 * np.tanh(3 * 0.5 + 0.25) + 0.25)
@@ -124,8 +125,8 @@ def flip_a_weight(path):
         (lambda path: torch.save(torch.ones(1), path), "not a saved predictor"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a saved predictor"),
         (
-            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 2}, path),
-            "format version 2, and this file reads version 1",
+            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 3}, path),
+            "format version 3, and this file reads version 2",
         ),
     ],
 )
@@ -153,6 +154,53 @@ def test_windows_of_another_length_are_refused_though_the_weights_fit(tmp_path):
     ForecastEstimator().train([{"target": np.arange(9)}]).save(tmp_path / "model.pt")
     with pytest.raises(ValueError, match=r"other settings.*'context_length': 5"):
         Longer().load_predictor(tmp_path / "model.pt")
+
+
+class Holding(RegressionEstimator):
+    """Its network and its step hold attributes that no weight's shape shows."""
+
+    def __init__(self, on_net=(), on_step=()):
+        super().__init__()
+        self.on_net, self.on_step = dict(on_net), dict(on_step)
+
+    def create_transformation(self):
+        step = Identity()
+        vars(step).update(self.on_step)
+        return step + Identity()
+
+    def create_training_network(self, device):
+        net = super().create_training_network(device)
+        vars(net.layers).update(self.on_net)
+        return net
+
+
+@pytest.mark.parametrize(
+    ("place", "path"), [("on_net", "Regression.layers"), ("on_step", "Chain.0")]
+)
+@pytest.mark.parametrize(("saved", "other"), [(24, 1), (np.int64(24), 1), ([1, 7], (1, 7, 28))])
+def test_another_length_or_lag_is_refused_though_the_weights_fit(
+    place, path, saved, other, tmp_path
+):
+    Holding(**{place: {"season": saved}}).train(table()).save(tmp_path / "model.pt")
+    Holding(**{place: {"season": saved}}).load_predictor(tmp_path / "model.pt").save(
+        tmp_path / "again.pt"
+    )
+    for name in "model.pt", "again.pt":
+        with pytest.raises(ValueError, match=f"other settings: its {path}.season is"):
+            Holding(**{place: {"season": other}}).load_predictor(tmp_path / name)
+
+
+def test_settings_that_the_weights_do_not_rest_on_may_differ(tmp_path):
+    free = {"dropout": 0.5, "seed": 1, "num_samples": 10, "verbose": True, "_own": 1, "calls": 0}
+    predictor = Holding(free, free).train(table())
+    predictor.prediction_net.layers.calls = 10  # What changes in training is no setting.
+    predictor.save(tmp_path / "model.pt")
+    other = {name: type(value)(0) for name, value in free.items()}
+    loaded, entries = (
+        Holding(other, other).load_predictor(tmp_path / "model.pt"),
+        unlabelled(table()),
+    )
+    assert np.array_equal(results(loaded, entries), results(predictor, entries))
 
 
 def test_a_full_disk_leaves_the_last_file_whole(predictor, path):

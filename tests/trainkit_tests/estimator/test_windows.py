@@ -2,6 +2,7 @@
 
 import cProfile
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -178,7 +179,9 @@ def test_a_batch_of_windows_takes_no_python_work_for_each(purpose):
 
 def test_called_directly_it_cuts_at_random_and_takes_none_for_a_gap():
     transform = SampleWindows(1, 1, covariates="price")
-    windows = list(transform([{"target": [1, 2, 3], "price": [None, 5, 6]}] * 64, True))
+    with pytest.warns(RuntimeWarning, match="'price' of entry 0 holds NaN") as caught:
+        windows = list(transform([{"target": [1, 2, 3], "price": [None, 5, 6]}] * 64, True))
+    assert len(caught) == 1
     assert {(*w["past_price"], *w["future_target"]) for w in windows} == {(0, 2), (5, 3)}
 
 
@@ -188,3 +191,98 @@ def test_a_series_shorter_than_the_future_is_cut_everywhere_and_needs_no_later_c
     data = kind([{"target": [1, 2, 3], "day": [1, 2, 3]}])
     (batch,) = TrainDataLoader(data, SampleWindows(1, 5, covariates=["day"]), 50, None, 1)
     assert set(batch["past_target"].ravel().tolist()) == {1, 2}
+
+
+def test_nan_in_a_covariate_beyond_any_window_is_no_fault():
+    entry = {"target": [1, 2], "price": [1, 2, 3, np.nan]}
+    (window,) = SampleWindows(1, 1, covariates="price")([entry], False)
+    assert window["future_price"].tolist() == [3]
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_a_target_with_time_last_is_warned_of(kind):
+    data = kind([{"target": np.ones((4, 500)), "item_id": "a"}])
+    with pytest.warns(RuntimeWarning, match=r"0 \('a'\).*4 steps of 500 var.*target.T") as caught:
+        list(TrainDataLoader(data, SampleWindows(24, 12), 2, None, 2))
+    assert len(caught) == 1
+
+
+def test_many_variables_are_no_fault_once_a_series_has_filled_a_window():
+    long, short = {"target": np.ones((40, 500))}, {"target": np.ones((4, 500))}
+    trained, loaded = SampleWindows(24, 12), SampleWindows(24, 12)
+    TrainDataLoader([short, long], trained, 2, None, 2)
+    loaded.load_state_dict(trained.state_dict())
+    for transform in trained, loaded:
+        assert next(transform([short], False))["past_target"].shape == (24, 500)
+
+
+class Doubled(SampleWindows):
+    def __call__(self, entries, is_train):
+        for window in super().__call__(entries, is_train):
+            yield {**window, "past_target": 2 * window["past_target"]}
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_a_subclass_with_its_own_call_runs_in_each_loader(kind):
+    data, transform = kind([{"target": [1, 1 + 1e-12]}]), Doubled(1, 1)
+    sides = "past_target", "future_target"
+    training = TrainDataLoader(data, transform, 1, None, 1, np.float64)
+    assert rows(training, sides) == [[[2], [1 + 1e-12]]]
+    assert rows(validation_loader(data, transform), sides) == [[[2], [1]]]
+    assert rows(InferenceDataLoader(data, transform, 1, None), sides[:1]) == [[[2]]]
+    assert "future_target" not in next(transform(data, False))
+
+
+def test_covariates_of_mixed_types_keep_their_values():
+    days = [True, False], np.array([100, 3], np.int8), [70_000, 1], [0.5, 2], [True, False]
+    for count in range(1, len(days) + 1):
+        data = [{"target": [1], "day": day} for day in days[:count]]
+        (batch,) = InferenceDataLoader(data, SampleWindows(1, 1, covariates="day"), 9, None)
+        assert batch["past_day"].ravel().tolist() == [day[0] for day in days[:count]]
+        assert batch["future_day"].ravel().tolist() == [day[1] for day in days[:count]]
+        assert batch["past_day"].dtype == (torch.int64 if count < 4 else torch.float32)
+
+
+def test_series_with_one_checksum_are_told_apart(monkeypatch):
+    monkeypatch.setattr("zlib.crc32", lambda *_: 0)
+    data = [{"target": values} for values in ([1, 2], [1, 3], [1, 2])]
+    (batch,) = InferenceDataLoader(data, SampleWindows(2, 1), 3, None)
+    assert batch["past_target"].tolist() == [[1, 2], [1, 3], [1, 2]]
+
+
+def test_the_loader_holds_the_series_about_once_and_a_shared_calendar_once_in_all():
+    rng = np.random.default_rng(0)
+    targets, calendar = rng.random((200, 2000), np.float32), rng.random((2020, 6), np.float32)
+    targets[rng.random(targets.shape) < 0.1] = np.nan
+    data = [{"target": target, "calendar": calendar} for target in targets]
+    tracemalloc.start()
+    try:
+        TrainDataLoader(data, SampleWindows(40, 20, covariates="calendar"), 8, None, 1)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert targets.nbytes < peak < 2 * targets.nbytes
+
+
+class Sized(Stream):
+    def __len__(self):
+        return len(self.entries)
+
+
+@pytest.mark.parametrize("kind", [Sized, Stream])
+def test_a_small_dataset_that_cannot_be_indexed_is_warned_of_once(kind):
+    loader = TrainDataLoader(kind([{"target": [1, 2]}] * 2), SampleWindows(1, 1), 32, None, 7)
+    with pytest.warns(RuntimeWarning, match=r"pass list\(dataset\)") as caught:
+        assert len([*loader, *loader]) == 14
+    assert len(caught) == 1
+
+
+def test_a_stream_that_is_large_or_new_in_each_pass_is_not_warned_of():
+    class Drawn(Sized):
+        def __iter__(self):
+            yield {"target": rng.random(3)}
+
+    rng = np.random.default_rng(0)
+    for data in Drawn([None]), Sized([{"target": [1, 2]}] * 20):
+        loader = TrainDataLoader(data, SampleWindows(1, 1), 10, None, 2)
+        assert len([batch for _ in range(6) for batch in loader]) == 12
