@@ -9,7 +9,7 @@ from pathlib import Path
 
 from libraries import put_first_on_path
 
-if sys.version_info >= (3, 12):  # noqa: UP036
+if sys.version_info >= (3, 12):
     print("Skipped: the pandas that pytorch-ts 0.2.0 needs has no build for Python 3.12 or later")
     sys.exit()
 put_first_on_path(
