@@ -246,13 +246,14 @@ def test_workers_read_at_the_same_time_and_with_none_the_caller_does():
         assert (len(readers), threading.get_ident() in readers) == (workers or 1, not workers)
 
 
-def test_small_labels_in_one_chunk_are_decoded_once_and_large_ones_get_a_warning():
+def test_small_labels_in_one_chunk_are_decoded_once_and_large_ones_are_not_held():
     labels = Counted(np.arange(20_000), (20_000,))
     data = Zeros((20_000, 256), (16, 256)), labels
     found = order(y for _, y in ShuffledBatches(data, 128, memory=(2, "MiB")))
     assert (sorted(found), labels.calls) == (list(range(20_000)), 1)
-    with pytest.warns(RuntimeWarning, match=r"chunks of 20000 samples.* memory=\(1, 'MiB'\)"):
-        ShuffledBatches((Zeros((20_000, 256), None), labels), 128, memory=500_000)
+    loader = ShuffledBatches((Zeros((20_000, 256), None), labels), 128, memory=500_000, workers=0)
+    next(iter(loader))
+    assert labels.calls > 32
 
 
 @pytest.mark.parametrize("length", [50, 150])
