@@ -5,7 +5,9 @@ import datetime
 import io
 import json
 import sys
+import tempfile
 import types
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -124,6 +126,16 @@ def with_a_bar(logger):
 def torchvision_with_sync(logger):
     for _ in logger.log_every(range(3), 1, sync=True):
         logger.update(loss=rank)
+
+
+@case
+def written_and_dumped(logger):
+    with tempfile.TemporaryDirectory() as folder:
+        logger.output_file = Path(folder, "metrics.json")
+        for _ in logger.log_every(range(3), 2, "", write=lambda line: print("written")):
+            logger.update(loss=rank)
+        for file in Path(folder).iterdir():
+            print([json.loads(line)["iteration"] for line in file.read_text().splitlines()])
 
 
 dist.destroy_process_group()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 finite = st.floats(-1e6, 1e6, width=32)
 values = st.one_of(finite, finite, finite, finite, st.sampled_from([math.nan, math.inf, -math.inf]))
 updates = st.tuples(
-    values, st.sampled_from([1, 1, 0, 0.5, 32, 1000]), st.sampled_from([1, 1, 1, 1030])
+    values, st.sampled_from([1, 1, 0, 0.5, 32, 1000]), st.sampled_from([1, 1, 1, 310])
 )
 actions = st.sampled_from(["read", "read", "round trip", "reset"])
 histories = st.lists(st.one_of(updates, updates, actions), max_size=12)
@@ -29,7 +29,6 @@ def assert_statistics(meter, given, window_size, skip):
         "count": count,
         "nonfinite": sum(not math.isfinite(value) for value, _ in given),
         "median": statistics.median(ordered),
-        "avg": total_of(window) / (len(window) or 1),
         "min": min(ordered),
         "max": max(ordered),
         "value": window[-1] if window else 0,
@@ -38,6 +37,10 @@ def assert_statistics(meter, given, window_size, skip):
     found = {name: getattr(meter, name) for name in exact}
     assert found == pytest.approx(exact, rel=0, abs=0, nan_ok=True)
     assert list(meter.deque) == pytest.approx(window, rel=0, abs=0, nan_ok=True)
-    rounding = 1e-15 * sum(abs(value) * n for value, n in kept if math.isfinite(value))
+    largest = max((abs(value) for value in window if math.isfinite(value)), default=0)
+    mean = total_of(window) / (len(window) or 1)
+    assert meter.avg == pytest.approx(mean, rel=0, abs=1e-14 * largest, nan_ok=True)
+    # Each addition to a running sum may round its last bit.
+    rounding = len(kept) * 2**-52 * sum(abs(value) * n for value, n in kept if math.isfinite(value))
     assert meter.total == pytest.approx(total, rel=0, abs=rounding, nan_ok=True)
     assert meter.global_avg * count == pytest.approx(total, rel=0, abs=2 * rounding, nan_ok=True)

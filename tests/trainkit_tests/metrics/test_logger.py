@@ -88,6 +88,12 @@ def test_only_text_is_cut():
         (lambda logger: logger.log_every([], 0), ValueError, "print_freq .* got 0"),
         (lambda logger: logger.log_every([], indent=-1), ValueError, "indent .* got -1"),
         (lambda logger: logger.log_every([], progress=True), TypeError, "progress .* got True"),
+        (lambda logger: logger.log_every([], write="a.log"), TypeError, "write .* got 'a.log'"),
+        (lambda logger: logger.log_every([], 1, "", -1), ValueError, "n_iterations .* got -1"),
+        (lambda logger: logger.log_every([], 1, "", 2.5), TypeError, "n_iterations .* got 2.5"),
+        (lambda logger: logger.log_every([], 1, "", 5, -1), ValueError, "start_iteration .* -1"),
+        (lambda logger: logger.log_every([], 1, "", 5, 0, 2), TypeError, "2 after start_iteration"),
+        (lambda logger: MetricLogger(output_file=1), TypeError, "output_file .* got 1"),
     ],
 )
 def test_bad_input_is_named_and_changes_no_meter(call, error, message):

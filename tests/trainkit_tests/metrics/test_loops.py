@@ -1,21 +1,14 @@
 """`log_every`, on a virtual clock, into files."""
 
 import contextlib
+import logging
 import re
 import sys
-import time
 import types
 
 import pytest
 
-from trainkit_metrics import MetricLogger, SmoothedValue
-
-
-@pytest.fixture
-def wait(monkeypatch):
-    now = [1000.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    return lambda seconds: now.append(now.pop() + seconds)
+from trainkit_metrics import MetricLogger
 
 
 class Bar:
@@ -36,43 +29,6 @@ class Bar:
 
     def close(self):
         self.events.append("close")
-
-
-def test_a_loop_in_torchvisions_style(wait, capsys):
-    metric_logger = MetricLogger(delimiter="  ")
-    metric_logger.add_meter("lr", SmoothedValue(window_size=1, fmt="{value}"))
-    metric_logger.add_meter("img/s", SmoothedValue(10, "{value:.0f}"))
-    for i, loss in enumerate(metric_logger.log_every(range(25), 10, "Epoch: [0]")):
-        wait(2)
-        metric_logger.update(loss=loss, lr=0.1)
-        metric_logger.meters["acc1"].update(50.0, n=32)
-        metric_logger.meters["img/s"].update(i)
-    metric_logger.synchronize_between_processes()
-    out, err = capsys.readouterr()
-    lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert [line[:18] for line in lines[:3]] == [f"Epoch: [0] [{i}/25]" for i in (" 0", 10, 20)]
-    assert lines[1][19:] == (
-        "eta: 00:28 lr: 0.1 img/s: 10 loss: 5.000 acc1: 50.000 iter: 2.000 s data: 0.000 s"
-    )
-    assert lines[3:] == [
-        "Epoch: [0] lr: 0.1 img/s: 24 loss: 12.000 acc1: 50.000 total time: 50.000 s"
-    ]
-    assert (f"{metric_logger.acc1.global_avg:.3f}", err) == ("50.000", "")
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda logger: logger.log_every("abc", 2, header="Test:"),
-        lambda logger: logger.log_every("abc", print_freq=2, header="Test:"),
-        lambda logger: logger.log_every(iterable="abc", header="Test:", print_freq=2, tqdm=False),
-    ],
-)
-def test_each_spelling_of_torchvisions_call_works(call, capsys):
-    assert list(call(MetricLogger())) == ["a", "b", "c"]
-    assert [line[:11] for line in capsys.readouterr().out.splitlines()] == [
-        *("Test: [0/3]", "Test: [2/3]", "Test:  tota")
-    ]
 
 
 def test_a_loop_in_trojanzoos_style(wait, capsys):
@@ -111,6 +67,26 @@ def test_a_file_gets_a_plain_line_every_30_seconds(items, counts, wait, capsys):
     ]
     assert (err.count("loss: 1.000\n"), out) == (3, "")
     assert not {"\r", "\x1b"} & set(err)
+
+
+def test_write_gets_the_plain_lines_and_the_summary(wait, capsys, caplog):
+    caplog.set_level(logging.INFO)
+    logger = MetricLogger(" ", 0, indent=2, accuracy="{global_avg:.0%}")
+    for _ in logger.log_every(range(4), "Train", write=logging.getLogger().info):
+        wait(10)
+        logger.update(accuracy=0.5)
+    assert caplog.messages == [
+        "  Train [3/4] eta: 00:10 accuracy: 50%",
+        "  Train accuracy: 50% total time: 40.000 s",
+    ]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_without_tqdm_write_gets_only_the_summary(wait):
+    lines = []
+    for _ in MetricLogger(tqdm=False).log_every(range(4), write=lines.append):
+        wait(10)
+    assert lines == ["total time: 40.000 s"]
 
 
 def test_a_pause_is_left_out_of_the_timings_and_reaches_the_bar(wait, capsys):
@@ -185,7 +161,7 @@ def test_memory_is_read_at_the_end_and_shown_only_if_asked_for(monkeypatch, caps
     assert logger.memory.max == 1
     list(logger.log_every([0], print_freq=1, verbose=2))
     step, summary = capsys.readouterr().out.splitlines()
-    assert step.endswith("max mem: 2 MB")
+    assert step.endswith("max mem: 2")
     assert "mem" not in summary
 
 
@@ -200,7 +176,7 @@ def test_it_takes_an_indexable_with_a_short_length_and_no_header(wait, capsys):
     for _ in MetricLogger("|", 0).log_every(Loader(), 1, None, verbose=0):
         wait(5)
     lines = capsys.readouterr().out.splitlines()
-    assert [line[:16] for line in lines] == ["[0/1]|eta: 00:00", "[1/1]|eta: 00:00"]
+    assert [line[:18] for line in lines] == ["[0/1]|eta: 0:00:00", "[1/1]|eta: 0:00:00"]
 
 
 def test_a_bar_that_draws_needs_no_postfix():

@@ -1,5 +1,6 @@
 """The numbers, against `statistics` and `math.fsum`."""
 
+import collections
 import copy
 import itertools
 import json
@@ -55,11 +56,46 @@ def test_nan_shows_wherever_it_comes(values):
     assert all(map(math.isnan, [meter.median, meter.min, meter.max, meter.avg, meter.global_avg]))
 
 
-def test_a_large_value_does_not_swallow_the_small_ones_after_it():
+def test_the_total_is_a_plain_running_sum_however_often_it_is_read():
+    values = [math.sin(step) * 10 ** (step % 9) for step in range(1000)]
     meter = SmoothedValue(1)
-    for value in 1e16, *[1.0] * 99, -1e16:
-        assert meter.update(value).count
-    assert meter.total == 99
+    totals = [meter.update(value, 3).total for value in values]
+    assert totals == list(itertools.accumulate(3 * value for value in values))
+
+
+def test_with_no_window_each_statistic_is_right_after_each_value():
+    values = [round(math.sin(step * step), 1) for step in range(200)]
+    meter = SmoothedValue()
+    for count, value in enumerate(values, 1):
+        meter.update(value)
+        so_far = values[:count]
+        assert meter.median == statistics.median(so_far)
+        assert (meter.min, meter.max) == (min(so_far), max(so_far))
+        assert meter.avg == pytest.approx(statistics.fmean(so_far), abs=1e-14)
+
+
+@pytest.mark.parametrize("statistic", ["median", "avg", "min", "max"])
+def test_with_no_window_a_report_reads_only_the_new_values(statistic):
+    read = []
+
+    class Watched(collections.UserList):
+        def __getitem__(self, index):
+            found = self.data[index]
+            read.extend(found if isinstance(index, slice) else [found])
+            return found
+
+    meter = SmoothedValue(fmt=f"{{{statistic}}}")
+    meter._window = Watched()
+    for step in range(100):
+        str(meter.update(step))
+    assert read == list(range(100))
+
+
+def test_a_copy_does_not_share_what_the_original_has_sorted():
+    meter = SmoothedValue(fmt="{median} {max}").update_list([1, 2, 3])
+    assert str(meter) == "2.0 3.0"
+    twin = copy.copy(meter).update_list([8, 9])
+    assert (str(twin), str(meter.update_list([0, 0]))) == ("3.0 9.0", "1.0 3.0")
 
 
 def test_sums_beyond_float64_are_infinite_not_errors():
@@ -152,6 +188,13 @@ def test_the_stored_sample_of_version_1_still_loads():
     assert (logger.as_dict(), str(held), held.count, held.nonfinite) == ({"loss": 2.5}, "4.0", 8, 1)
 
 
+def test_a_stored_correction_counts_in_the_total():
+    state = SmoothedValue().update(4.0).state_dict()
+    meter = SmoothedValue()
+    meter.load_state_dict({**state, "synchronized": [1.0, 1.0, 0.5], "since": [1.0, 4.0, 0.25]})
+    assert (meter.count, meter.total) == (2, 5.75)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -169,7 +212,7 @@ def test_a_bad_state_changes_no_meter(spoil, message):
     assert logger.as_dict() == {"a": 1}
 
 
-@pytest.mark.parametrize(("window", "most"), [(20, 50_000), (None, 9.5 * 50_000)])
+@pytest.mark.parametrize(("window", "most"), [(20, 5_000), (None, 9.5 * 50_000)])
 def test_memory_is_flat_with_a_window_and_8_bytes_a_value_without(window, most):
     logger = MetricLogger().add_meter("x", SmoothedValue(window))
     tracemalloc.start()

@@ -57,6 +57,11 @@ def test_only_rank_0_prints_and_its_summary_is_of_all(group):
     assert group.each("with_a_bar", "printed") == ["bar\n"] + [""] * len(others)
 
 
+def test_only_rank_0_calls_write_and_has_an_output_file(group):
+    first, *others = group.each("written_and_dumped", "printed")
+    assert (first, set(others)) == ("written\n" * 3 + "[0, 2]\n", {""})
+
+
 def test_twenty_meters_take_one_collective_and_five_hundred_two(group):
     assert len(group.agreed("twenty", "means")) == 20
     assert group.agreed("twenty", "collectives") == 1

@@ -68,7 +68,7 @@ def test_a_loop_reads_only_when_it_reports():
     logger, reads = MetricLogger(), Remote.reads
     for _ in logger.log_every(range(1000), 500):
         logger.update(loss=remote(1.0))
-    assert Remote.reads - reads == 3
+    assert Remote.reads - reads == 3  # After the items 0, 500 and 999.
 
 
 def test_with_a_window_the_device_holds_a_bounded_amount():
@@ -101,7 +101,7 @@ def test_narrow_and_mixed_types_are_not_rounded(tensor):
     assert list(SmoothedValue().update_list(mixed).deque) == [1, 2**40 + 1, 1, 0.1]
 
 
-def test_a_device_with_no_float64_is_not_asked_for_it():
+def test_a_device_with_no_float64_is_not_asked_for_it(monkeypatch):
     class Apple(Remote):
         device = torch.device("mps")
 
@@ -112,6 +112,10 @@ def test_a_device_with_no_float64_is_not_asked_for_it():
             assert function.__name__ == "__get__" or getattr(result, "dtype", 0) != torch.float64
             return result
 
+    def full(shape, number, dtype, device):
+        return torch.tensor(number, dtype=dtype).as_subclass(Apple)
+
+    monkeypatch.setattr(torch, "full", full)
     value = torch.tensor(100, dtype=torch.float16).as_subclass(Apple)
     assert SmoothedValue(5).update_list([value] * 1000).total == 100_000
 

@@ -52,6 +52,49 @@ def test_names_are_coloured_unless_the_user_says_no(no_color, term, coloured, mo
     assert b"'loss: 0.500 " in output
 
 
+@pytest.mark.parametrize("progress", ["None", "tqdm.tqdm"])
+def test_tqdm_disable_turns_off_the_live_line_and_keeps_the_summary(progress, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    monkeypatch.setenv("NO_COLOR", "1")
+    script = SCRIPT.format(delimiter="").replace('tqdm_header="It"', f"progress={progress}")
+    summary = b"Epoch 1 loss: 0.500 accuracy: 12345.678 lr: 1.00e-04 total time: 10.000 s"
+    during, after = raw_output(script, 200).split(b"\0")
+    assert (during, after.split()) == (b"", summary.split())
+
+
+def test_tqdm_disable_set_to_0_keeps_the_live_line(monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "0")
+    assert screens(SCRIPT.format(delimiter=""), 24)[0] == ["  It 4/10 [00:04<00:06]"]
+
+
+def test_write_gets_lines_without_colour_beside_the_live_line():
+    script = """
+from trainkit_metrics import MetricLogger
+logger = MetricLogger(" ", 0)
+for step in logger.log_every(range(6), "Train", write=lambda line: print(repr(line))):
+    if step == 5:
+        look()
+    wait(8)
+    logger.update(loss=0.5)
+"""
+    during, after = screens(script)
+    plain = "'Train [4/6] eta: 00:16 loss: 0.500'"
+    assert during == [plain, "Iter 5/6, loss: 0.500 [00:40<00:08]"]
+    assert after == [plain, "'Train loss: 0.500 total time: 48.000 s'"]
+
+
+def test_the_live_line_counts_from_start_iteration():
+    script = """
+import itertools
+from trainkit_metrics import MetricLogger
+for step in MetricLogger().log_every(itertools.count(), n_iterations=50, start_iteration=20):
+    if step == 4:
+        look()
+    wait(1)
+"""
+    assert screens(script) == [["Iter 24/50 [00:04<00:26]"], ["total time: 30.000 s"]]
+
+
 def test_an_inner_loops_summary_does_not_spoil_the_outer_line():
     script = """
 from trainkit_metrics import MetricLogger
