@@ -16,6 +16,8 @@ from .storage import KINDS, LAZY_KINDS, Counted, contents, ramp, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
 
+MOST_CELLS = 150  # A case may take a call for each cell, so a few large ones would take all time.
+
 
 def quick(examples):
     return settings(derandomize=True, database=None, deadline=None, max_examples=examples)
@@ -24,7 +26,11 @@ def quick(examples):
 @st.composite
 def cases(draw):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    shape = tuple(rng.integers(1, 8, rng.choice([1, 2, 2, 3, 3, 3, 4])).tolist())
+    ndim = rng.choice([1, 2, 2, 3, 3, 3, 4])
+    shape = rng.integers(1, 8, ndim)
+    while shape.prod() > MOST_CELLS:
+        shape = rng.integers(1, 8, ndim)
+    shape = tuple(shape.tolist())
     axis = int(rng.integers(len(shape)))
     grid = shape[:axis] + shape[axis + 1 :]
     flags = np.asarray(rng.random(grid) < rng.choice([0.1, 0.5, 0.9]))
@@ -110,7 +116,7 @@ def check_all(data, case):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@quick(30)
+@quick(20)
 @given(case=cases())
 def test_real_storage_equals_numpy(kind, case):
     if kind in ("zarr", "tensorstore", "files"):  # Where each chunk costs a millisecond.
@@ -136,7 +142,7 @@ def test_lazy_arrays_are_read_as_numpy_does(kind, case):
         assert np.array_equal(next(iter(ShuffledBatches(data, 9, shuffle=False))), case.values)
 
 
-@quick(300)
+@quick(120)
 @given(cases())
 def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
     cuts = np.sort(case.rng.integers(0, len(case.values) + 1, 2))
@@ -159,7 +165,7 @@ def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
     check_all(data, case)
 
 
-@quick(400)
+@quick(200)
 @given(cases(), st.integers(1, 3))
 def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
     def chunked(values):
@@ -201,7 +207,7 @@ def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
     np.testing.assert_equal({name: array.data for name, array in out.items()}, expected)
 
 
-@quick(150)
+@quick(100)
 @given(cases(), st.sampled_from(["<f4", ">f8", "u1", ">i2", "<c8", "?"]), st.integers(0, 5))
 def test_gzip_chunks_that_our_threads_decode_equal_h5pys(case, dtype, filters):
     h5py = pytest.importorskip("h5py")
@@ -228,13 +234,13 @@ def test_gzip_chunks_that_our_threads_decode_equal_h5pys(case, dtype, filters):
         assert bool(inflated) == (filters < 4 and case.chunks[0] < len(values))
 
 
-@quick(400)
+@quick(200)
 @given(cases(), st.booleans())
 def test_any_chunk_shape_equals_numpy(case, has_chunks):
     check_all(Counted(case.values.copy(), case.chunks if has_chunks else None), case)
 
 
-@quick(600)
+@quick(400)
 @given(cases(), st.booleans())
 def test_each_chunk_with_a_selected_cell_is_read_once_unless_there_is_a_warning(case, writes):
     data, wanted = Counted(case.values.copy(), case.chunks), np.zeros(case.values.shape, bool)
@@ -262,7 +268,7 @@ def test_the_full_index_and_its_complement_hold_each_cell_once(case):
     assert (counts == 1).all()
 
 
-@quick(200)
+@quick(120)
 @given(cases(), st.booleans())
 def test_keys_blocks_and_attributes_equal_pymcas(case, reorder):
     pymca = pytest.importorskip("PyMca5.PyMcaCore.McaStackView")

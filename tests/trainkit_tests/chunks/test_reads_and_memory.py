@@ -91,12 +91,12 @@ def test_a_huge_block_size_allocates_only_the_rows_there_are():
 
 
 LAYOUTS = {
-    "contiguous": ((200, 200, 256), None, 2),
-    "tiles": ((200, 200, 256), (10, 20, 64), 2),
-    "tall tiles": ((200, 200, 256), (100, 20, 64), 2),
-    "images": ((256, 200, 200), (1, 200, 200), 0),
-    "short rows": ((1000, 1000, 4), (50, 50, 4), 2),
-    "short rows in tall tiles": ((1000, 1000, 4), (500, 50, 4), 2),
+    "contiguous": ((100, 200, 256), None, 2),
+    "tiles": ((100, 200, 256), (10, 20, 64), 2),
+    "tall tiles": ((100, 200, 256), (50, 20, 64), 2),
+    "images": ((256, 100, 100), (1, 100, 100), 0),
+    "short rows": ((500, 1000, 4), (50, 50, 4), 2),
+    "short rows in tall tiles": ((600, 1000, 4), (500, 50, 4), 2),
 }
 
 

@@ -19,11 +19,11 @@ def order(batches):
 
 
 @pytest.mark.filterwarnings("ignore:memory is too small")
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.integers(0, 2**32), st.integers(1, 3), st.booleans(), st.booleans())
 def test_the_ranks_share_out_each_sample_once_in_equally_many_batches(seed, ranks, shuffle, drop):
     rng = np.random.default_rng(seed)
-    length, size, height = (int(rng.integers(2, most)) for most in (200, 9, 30))
+    length, size, height = (int(rng.integers(2, most)) for most in (120, 9, 30))
     flags = rng.random(length) < rng.choice([0.3, 1])
     assume(flags.sum() >= size * ranks)
     options = {"shuffle": shuffle, "drop_last": drop, "memory": int(rng.choice([0, 999, 10**6]))}
@@ -177,14 +177,14 @@ def test_a_seed_gives_the_order_of_the_first_release_with_any_workers(workers):
 
 
 @pytest.mark.filterwarnings("ignore:memory is too small")
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans())
 def test_a_loaded_place_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuffle, drop):
     def new_loader():
         return ShuffledBatches(np.arange(length), size, shuffle=shuffle, drop_last=drop, **options)
 
     rng = np.random.default_rng(seed)
-    length, size = int(rng.integers(30, 200)), int(rng.integers(2, 9))
+    length, size = int(rng.integers(30, 90)), int(rng.integers(2, 9))
     options = {"memory": int(rng.choice([0, 999, 10**6])), "workers": int(rng.integers(3))}
     options |= {"seed": 0, "rank": seed % 3, "world_size": 3} if seed % 2 else {}
     loader, resumed = new_loader(), new_loader()

@@ -99,7 +99,6 @@ def test_an_error_reaches_the_caller_and_ends_the_threads(where):
 OPENERS = {
     "memmap": "np.load('out.npy', mmap_mode='r+')",
     "zarr": "__import__('zarr').open_array('out', mode='r+')",
-    "tensorstore": "__import__('tensorstore').open({'driver': 'zarr', 'kvstore': URL}).result()",
 }
 
 
@@ -109,13 +108,11 @@ def test_three_processes_fill_one_out(kind, tmp_path, monkeypatch):
     empty = np.zeros((60, 50))
     if kind == "memmap":
         np.save("out.npy", empty)
-    elif kind == "tensorstore":
-        tensorstore(tmp_path / "out", empty, (7, 9))
     elif hasattr(zarr := library("zarr"), "create_array"):
         zarr.create_array("out", data=empty, chunks=(4, 5), shards=(12, 10))
     else:
         zarr.array(empty, chunks=(12, 10), store="out")
-    opener = OPENERS[kind].replace("URL", repr(f"file://{tmp_path}/out"))
+    opener = OPENERS[kind]
     script = f"""
 import sys, numpy as np, trainkit_chunks as kit
 def fn(block):
@@ -129,6 +126,18 @@ kit.map_chunks(fn, data, {opener}, rank=int(sys.argv[1]), world_size=3)
     counts = [sum(map(int, run.communicate()[0].split())) for run in runs]
     assert (sum(counts), min(counts) > 500) == (3000, True)
     assert np.array_equal(eval(opener), ramp(60, 50))
+
+
+def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_them(tmp_path):
+    out = tensorstore(tmp_path / "out", np.full((60, 50), -1.0), (6, 10))
+    for rank in range(3):
+        map_chunks(np.ravel, ramp(60, 50, 1), out, rank=rank, world_size=3)
+        is_done = np.asarray(out).reshape(10, 6, 5, 10) >= 0
+        assert np.array_equal(is_done.any((1, 3)), is_done.all((1, 3)))
+        assert is_done.all() == (rank == 2)
+    assert np.array_equal(out, ramp(60, 50))
+    with pytest.raises(ValueError, match="out must be storage that several"):
+        map_chunks(pytest.fail, ramp(59, 50, 1), out[1:], world_size=3)
 
 
 @pytest.mark.parametrize("kind", ["none", "ndarray", "tensor", "gzip", "zarr", "netcdf", "files"])
