@@ -1,6 +1,7 @@
 """Threads that share meters lose no value."""
 
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,3 +61,16 @@ def test_threads_lose_no_value_that_waits_on_a_device():
 
     in_threads(work)
     assert (meter.count, meter.total, len(meter.deque)) == (320, 640, 240)
+
+
+def test_a_subclass_may_bring_a_lock_of_its_own():
+    class Locked(SmoothedValue):
+        def __init__(self):
+            super().__init__()
+            self._lock = threading.Lock()
+
+        def update(self, value, n=1):
+            with self._lock:
+                return super().update(value, n)
+
+    assert Locked().update(2.0).total == 2
