@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+from .. import child_environment
+from .forks import Forks
 
 pytest.register_assert_rewrite(f"{__package__}.loops")
 
@@ -6,3 +11,22 @@ pytest.register_assert_rewrite(f"{__package__}.loops")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.pt"
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """The networks here are tiny, and on a busy machine torch's threads wait for each other."""
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def forks(tmp_path_factory):
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
+    forks = Forks(tmp_path_factory.mktemp("forks"), child_environment())
+    with forks.server:
+        yield forks

@@ -1,4 +1,4 @@
-"""A training script for `test_kills.py`, alone or under torchrun.
+"""A training script for `test_kills.py`, alone or on several ranks.
 
 Usage: killable.py FOLDER LOADER [WHEN]. At WHEN, one rank dies of SIGKILL.
 """

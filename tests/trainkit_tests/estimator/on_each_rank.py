@@ -1,4 +1,4 @@
-"""Run by `test_ranks.py` under torchrun. Each rank writes what each case gave it, as JSON."""
+"""Run by `test_ranks.py` on several ranks. Each writes what each case gave it, as JSON."""
 
 import json
 import os

@@ -1,9 +1,6 @@
-"""Training runs for `test_sigterm.py`. Usage: signalled.py FOLDER [CASE].
+"""Training runs for `test_sigterm.py`. Usage: signalled.py FOLDER CASE, which is JSON."""
 
-With a CASE it runs that, as under torchrun. With none it runs each line of its input as a case, in
-a forked process group of its own, and prints how that ended: importing torch once saves time.
-"""
-
+import contextlib
 import json
 import multiprocessing
 import os
@@ -76,24 +73,7 @@ def run(folder, when=None, whom="main", workers=0, persistent=False, **options):
     (folder / f"result {RANK}").write_text(json.dumps([trainer.history, weights]))
 
 
-def in_own_group(folder, case):
-    os.setpgid(0, 0)
-    if case.pop("full_disk", False):
-        with full_disk(999):
-            run(folder, **case)
-    else:
-        run(folder, **case)
-
-
-if __name__ == "__main__" and sys.argv[2:]:
-    run(Path(sys.argv[1]), **json.loads(sys.argv[2]))
-elif __name__ == "__main__":
-    import torch._dynamo  # noqa: F401  An optimiser imports it, which takes a second.
-
-    for line in iter(sys.stdin.readline, ""):
-        name, case = json.loads(line)
-        arguments = Path(sys.argv[1], name), case
-        process = multiprocessing.get_context("fork").Process(target=in_own_group, args=arguments)
-        process.start()
-        process.join()
-        print(process.exitcode, flush=True)
+if __name__ == "__main__":
+    case = json.loads(sys.argv[2])
+    with full_disk(999) if case.pop("full_disk", False) else contextlib.nullcontext():
+        run(Path(sys.argv[1]), **case)

@@ -1,11 +1,10 @@
 """Real processes, really killed."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
-
-from .. import launcher, run_python, try_python
 
 SCRIPT = Path(__file__).with_name("killable.py")
 
@@ -18,16 +17,16 @@ SCRIPT = Path(__file__).with_name("killable.py")
         (3, "ours", ["step"]),
     ],
 )
-def test_a_killed_run_ends_with_the_same_bits(ranks, loader, kills, tmp_path):
+def test_a_killed_run_ends_with_the_same_bits(ranks, loader, kills, forks, tmp_path):
     if loader == "shuffled":
         pytest.importorskip("trainkit_chunks")
     alone, killed = tmp_path / "alone", tmp_path / "killed"
-    run_python(*launcher(ranks), SCRIPT, alone, loader)
+    forks.run(SCRIPT, alone, loader, ranks=ranks)
     for when in kills:
-        done = try_python(*launcher(ranks), SCRIPT, killed, loader, when)
-        assert done.returncode == -9 or "SIGKILL" in done.stderr, done.stderr
+        done = forks.attempt(SCRIPT, killed, loader, when, ranks=ranks)
+        assert done.returncode == -signal.SIGKILL, done.stderr
         assert not (killed / "0.json").exists()
-    done = try_python(*launcher(ranks), SCRIPT, killed, loader)
+    done = forks.attempt(SCRIPT, killed, loader, ranks=ranks)
     assert (done.returncode, done.stderr.count("Resuming from")) == (0, 1), done.stderr
 
     expected = (alone / "0.json").read_text()

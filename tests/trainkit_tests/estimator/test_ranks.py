@@ -1,4 +1,4 @@
-"""The cases of `on_each_rank.py`, through torchrun itself."""
+"""The cases of `on_each_rank.py`: on two ranks through torchrun itself, and on three forks."""
 
 import json
 import re
@@ -14,7 +14,10 @@ from . import on_each_rank
 @pytest.fixture(scope="module", params=[2, 3])
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    done = try_python(*launcher(request.param), on_each_rank.__file__, folder)
+    if request.param == 2:
+        done = try_python(*launcher(2), on_each_rank.__file__, folder)
+    else:
+        done = request.getfixturevalue("forks").attempt(on_each_rank.__file__, folder, ranks=3)
     ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
     assert len(ranks) == request.param, done.stderr
     return types.SimpleNamespace(done=done, each=lambda case: [rank[case] for rank in ranks])
@@ -108,7 +111,7 @@ def test_a_rank_that_fails_ends_the_run(run):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
 @pytest.mark.parametrize("own_group", [False, True])
-def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, tmp_path):
+def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, forks, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import atexit, contextlib, os, pathlib, torch, trainkit_estimator as kit
 def report():
@@ -125,10 +128,14 @@ kit.Trainer(1, checkpoint_path="run.pt")(torch.nn.Linear(1, 1), None, [torch.one
 if {own_group}:
     torch.distributed.destroy_process_group()
 """)
-    assert run_python(*launcher(2), "script.py", cwd=tmp_path).count("ended") == 2
+    if own_group:
+        printed = forks.run(tmp_path / "script.py", ranks=2)
+    else:  # The order of imports matters here, and a fork has made them already.
+        printed = run_python(*launcher(2), "script.py", cwd=tmp_path)
+    assert printed.count("ended") == 2
 
 
-def test_a_sharded_network_is_refused_and_nothing_is_written(tmp_path):
+def test_a_sharded_network_is_refused_and_nothing_is_written(forks, tmp_path):
     if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
         pytest.skip("this torch has no fully_shard")
     (tmp_path / "script.py").write_text("""
@@ -149,12 +156,12 @@ for call in (
 torch.distributed.barrier()
 os._exit(0)
 """)
-    printed = run_python(*launcher(2), "script.py", cwd=tmp_path)
+    printed = forks.run(tmp_path / "script.py", ranks=2)
     assert printed.count("is sharded, as by fully_shard") == 6
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
 
 
-def test_beside_another_backend_one_gloo_group_is_made_with_the_users_timeout(tmp_path):
+def test_beside_another_backend_one_gloo_group_is_made_with_the_users_timeout(forks, tmp_path):
     (tmp_path / "script.py").write_text("""
 import datetime, gc, os, torch, torch.distributed.nn, trainkit_estimator as kit
 from torch import distributed
@@ -169,5 +176,5 @@ gc.collect()
 distributed.destroy_process_group()
 os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
 """)
-    printed = run_python(*launcher(2), "script.py", cwd=tmp_path)
+    printed = forks.run(tmp_path / "script.py", ranks=2)
     assert sorted(printed.splitlines()) == ["0 left"] * 2 + ["gloo 77"] * 2

@@ -99,9 +99,10 @@ def remote_net(reads):
     return net
 
 
-@pytest.mark.parametrize(("every", "draws"), [(10**9, 0), (400, 2)])
+@pytest.mark.parametrize(("every", "draws"), [(10**9, 0), (40, 2)])
 def test_an_accelerators_loss_is_read_only_to_draw_and_to_end_a_pass(every, draws):
-    reads, train, validation = [], batches([2] * 1100), batches()
+    # With no drawing, more than 1,024 losses wait, and are packed.
+    reads, train, validation = [], batches([2] * (110 if draws else 1100)), batches()
     remote = quiet(epochs=1, progress=Bar(every), logger=Logger())
     remote(remote_net(reads), None, train, validation)
     assert len(reads) == draws + 2

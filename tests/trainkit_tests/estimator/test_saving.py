@@ -9,7 +9,7 @@ import torch
 
 from trainkit_estimator import Identity, PTSPredictor, SampleWindows, Standardize
 
-from .. import ROOT, run_python
+from .. import ROOT
 from .models import ForecastEstimator, RegressionEstimator, full_disk, results, table, unlabelled
 
 HERE = Path(__file__).parent
@@ -26,18 +26,18 @@ def path(predictor, tmp_path):
     return tmp_path / "model.pt"
 
 
-def test_a_renamed_copy_in_a_new_process_predicts_the_same(predictor, path, tmp_path):
+def test_a_renamed_copy_in_a_new_process_predicts_the_same(predictor, path, forks, tmp_path):
     shutil.copy(ROOT / "trainkit_estimator.py", tmp_path / "renamed.py")
     models = (HERE / "models.py").read_text().replace("trainkit_estimator", "renamed")
     (tmp_path / "models.py").write_text(models)
-    script = """
+    (tmp_path / "script.py").write_text("""
 import sys
 sys.modules["trainkit_estimator"] = None
 from models import *
 predictor = RegressionEstimator(quiet(seed=5), norm=True).load_predictor("model.pt")
 print(results(predictor, unlabelled(table())).tolist())
-"""
-    printed = run_python("-c", script, cwd=tmp_path)
+""")
+    printed = forks.run(tmp_path / "script.py")
     assert json.loads(printed) == results(predictor, unlabelled(table())).tolist()
     assert torch.load(path, weights_only=True)["version"] == 2
 

@@ -1,14 +1,12 @@
 """Real processes and real signals."""
 
+import functools
 import json
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
-import uuid
 from pathlib import Path
 
 import pytest
@@ -16,30 +14,21 @@ import torch
 
 from trainkit_estimator import Checkpoint
 
-from .. import child_environment, launcher, run_python, try_python
-
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 SCRIPT = Path(__file__).with_name("signalled.py")
 ALL_STEPS = list(range(1, 16))
 
 
 @pytest.fixture(scope="module")
-def launch(tmp_path_factory):
+def launch(forks, tmp_path_factory):
     """A function that runs each case in turn in a new folder, and returns that and the statuses."""
 
-    def launch(*cases):
-        name, statuses = uuid.uuid4().hex, []
-        for case in cases:
-            print(json.dumps([name, case]), file=server.stdin, flush=True)
-            statuses.append(int(server.stdout.readline()))
-        return root / name, statuses
+    @functools.cache  # Several tests compare with the same run.
+    def run_each(*cases):
+        folder = tmp_path_factory.mktemp("signalled")
+        return folder, [forks.attempt(SCRIPT, folder, case).returncode for case in cases]
 
-    root = tmp_path_factory.mktemp("signalled")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, SCRIPT, root], env=child_environment(), **pipes
-    ) as server:
-        yield launch
+    return lambda *cases: run_each(*map(json.dumps, cases))
 
 
 def events(folder, rank=0):
@@ -94,13 +83,13 @@ def test_a_save_that_fails_ends_the_process_with_its_error(launch):
     assert not (folder / "run.pt").exists()
 
 
-def test_when_one_rank_gets_it_all_save_together(tmp_path):
-    run_python(*launcher(2), SCRIPT, tmp_path / "alone", "{}")
-    done = try_python(*launcher(2), SCRIPT, tmp_path / "stopped", '{"when": 7}')
+def test_when_one_rank_gets_it_all_save_together(forks, tmp_path):
+    forks.run(SCRIPT, tmp_path / "alone", "{}", ranks=2)
+    done = forks.attempt(SCRIPT, tmp_path / "stopped", '{"when": 7}', ranks=2)
     assert "SIGTERM: saved" in done.stderr
-    assert done.returncode != 0
+    assert done.returncode == -signal.SIGTERM
     assert steps(tmp_path / "stopped") == ALL_STEPS[:8]  # The other rank hears of it a step later.
-    run_python(*launcher(2), SCRIPT, tmp_path / "stopped", "{}")
+    forks.run(SCRIPT, tmp_path / "stopped", "{}", ranks=2)
     for rank in 0, 1:
         assert steps(tmp_path / "stopped", rank) == ALL_STEPS
         results = {
@@ -167,14 +156,15 @@ def test_a_process_forked_in_the_loop_can_still_be_terminated(path):
     assert child.exitcode == -signal.SIGTERM
 
 
-def test_the_last_background_write_ends_before_the_process_does(path):
-    script = f"""
+def test_the_last_background_write_ends_before_the_process_does(forks, path):
+    script = path.with_name("script.py")
+    script.write_text(f"""
 import threading, torch, trainkit_estimator as kit
 def late_save(*arguments, save=torch.save):
     threading.main_thread().join()
     save(*arguments)
 torch.save = late_save
 kit.Checkpoint({str(path)!r}, {{"net": torch.nn.Linear(1, 1)}}, background=True).save()
-"""
-    run_python("-c", script)
+""")
+    forks.run(script)
     assert "net" in torch.load(path, weights_only=True)["shared"]
