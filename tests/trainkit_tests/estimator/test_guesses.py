@@ -115,3 +115,12 @@ def test_eval_mode_on_purpose_is_silent(case):
     chosen = slice(-2, None) if case == "not optimised" else slice(None)
     quiet(optimizer=lambda parameters: torch.optim.Adam(parameters[chosen])).fit(net, batches())
     assert not torch.equal(net.layers[1].weight, new_net().layers[4].weight)
+
+
+def test_a_loss_plus_a_number_as_a_script_adds_it_is_no_prediction():
+    def forward(self, x, y):
+        return torch.ops.aten.add.Scalar((self.layers(x) - y) ** 2, 1.0)
+
+    trainer = quiet()
+    trainer.fit(Custom(forward), batches())
+    assert trainer.history[-1]["train_loss"] > 1

@@ -392,3 +392,22 @@ def test_a_step_cannot_change_what_is_nested_in_the_callers_entry(wrap, unwrap, 
     values = make([1, 2])
     assert ids(InferenceDataLoader([{"held": wrap(values)}], AdhocTransform(spoil), 1, None)) == [9]
     assert values[0] == 1
+
+
+def test_an_entry_may_hold_a_tree_whose_nodes_know_their_parent():
+    root = types.SimpleNamespace(values=np.zeros(1))
+    root.children = [types.SimpleNamespace(parent=root)]
+    (entry,) = AdhocTransform(dict)([{"tree": root}], is_train=True)
+    entry["tree"].values += 1
+    assert (root.values.tolist(), entry["tree"].values.tolist()) == ([0], [1])
+
+
+def test_an_object_whose_copy_needs_arguments_is_shared():
+    class File:
+        def copy(self, target):
+            raise AssertionError(target)
+
+    labels = [File(), dict]
+    (entry,) = AdhocTransform(dict)([{"labels": labels}], is_train=True)
+    assert entry["labels"] == labels
+    assert entry["labels"] is not labels

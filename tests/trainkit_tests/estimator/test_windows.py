@@ -286,3 +286,15 @@ def test_a_stream_that_is_large_or_new_in_each_pass_is_not_warned_of():
     for data in Drawn([None]), Sized([{"target": [1, 2]}] * 20):
         loader = TrainDataLoader(data, SampleWindows(1, 1), 10, None, 2)
         assert len([batch for _ in range(6) for batch in loader]) == 12
+
+
+@pytest.mark.parametrize("name", ["observed", "target"])
+def test_a_covariate_cannot_take_the_name_of_a_field_that_is_made(name):
+    with pytest.raises(ValueError, match=rf"covariates must not name .* got \['a', '{name}'\]"):
+        SampleWindows(3, 1, covariates=["a", name])
+
+
+def test_signed_and_unsigned_covariates_stay_integers():
+    data = [{"target": [1], "code": np.full(2, 2**24 + 1, kind)} for kind in (np.int64, np.uint64)]
+    windows = SampleWindows(1, 1, covariates=["code"])(data, is_train=False)
+    assert [window["past_code"].tolist() for window in windows] == [[2**24 + 1]] * 2
