@@ -26,7 +26,8 @@ def make_stack(path, peaks, width, side=160, channels=1024):
     y, x = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
     shapes = [1 + np.sin(4 * (k + 1) * (x * np.cos(k) + y * np.sin(k))) for k in range(len(peaks))]
     areas = 500 * np.dstack([*shapes, np.ones_like(x)]) * (np.hypot(x, y) < 0.9)[..., None]
-    basis, rng = components(channels, peaks, width), np.random.default_rng(0)
+    basis = components(channels, peaks, width)
+    rng = np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         file["areas"] = areas
         options = {"chunks": (20, 20, 128), "compression": "gzip", "compression_opts": 1}
@@ -79,8 +80,12 @@ def main():
         stack = source.get(args.dataset)
         if not isinstance(stack, h5py.Dataset) or stack.ndim < 2:
             parser.error(f"{args.dataset!r} is no stack in {args.file}, which has {list(source)}")
-        options = {"axis": args.axis, "memory": (args.memory, "MiB"), "progress": tqdm}
-        options["workers"] = args.workers
+        options = {
+            "axis": args.axis,
+            "memory": (args.memory, "MiB"),
+            "progress": tqdm,
+            "workers": args.workers,
+        }
         mask = map_chunks(lambda block: block.sum(1) >= args.min_counts, stack, **options)
 
         channels = stack.shape[args.axis]
