@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import math
@@ -108,6 +109,7 @@ def updates(device):
     from ignite.metrics import Average
     from torchmetrics import MeanMetric
 
+    gc.freeze()  # Or the collection before each turn would walk through all that was imported.
     loggers = {"baseline": BaselineLogger, "trainkit": MetricLogger}
     loss = torch.tensor(0.5, device=device)
     cases = {
