@@ -126,6 +126,7 @@ if {own_group}:
     torch.distributed.init_process_group("gloo")
 kit.Trainer(1, checkpoint_path="run.pt")(torch.nn.Linear(1, 1), None, [torch.ones(1, 1)])
 if {own_group}:
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 """)
     if own_group:
@@ -173,6 +174,7 @@ distributed.new_group, distributed.get_backend = new_group, lambda *_: "nccl"
 for _ in range(3):
     kit.Trainer(1, progress=None).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
 gc.collect()
+distributed.barrier()
 distributed.destroy_process_group()
 os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
 """)
