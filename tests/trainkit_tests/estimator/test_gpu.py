@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from .. import run_python
 from .models import (
     Hooks,
     RegressionEstimator,
@@ -18,8 +17,8 @@ from .models import (
 )
 
 
-def test_a_cpu_run_does_not_initialise_cuda():
-    script = """
+def test_a_cpu_run_does_not_initialise_cuda(forks, tmp_path):
+    (tmp_path / "script.py").write_text("""
 import torch, trainkit_estimator as kit
 torch.cuda._lazy_init = lambda: print("initialised")
 torch.cuda.manual_seed_all = lambda seed: print("seeded")
@@ -28,8 +27,8 @@ net = torch.nn.Linear(2, 1)
 trainer = kit.Trainer(1, seed=0, optimizer=lambda parameters: torch.optim.SGD(parameters, 1))
 trainer.fit(net, [torch.ones(3, 2)], [torch.ones(3, 2)])
 print(torch.cuda.is_initialized())
-"""
-    assert run_python("-c", script) == "False\n"
+""")
+    assert forks.run(tmp_path / "script.py") == "False\n"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")

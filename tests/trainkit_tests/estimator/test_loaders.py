@@ -374,13 +374,19 @@ def test_large_integers_of_one_type_and_large_floats_are_kept():
     assert (batch["id"].tolist(), batch["size"].tolist()) == ([2**62 + 1, 1], [2.0**70, 1])
 
 
+def in_object_array(value):
+    array = np.empty(1, object)
+    array[0] = value
+    return array
+
+
 @pytest.mark.parametrize(
     ("wrap", "unwrap"),
     [
         (lambda x: [x], lambda held: held[0]),
         (lambda x: {"a": (1, [x])}, lambda held: held["a"][1][0]),
         (lambda x: types.SimpleNamespace(a=x), lambda held: held.a),
-        (lambda x: np.array([x, None], object), lambda held: held[0]),
+        (in_object_array, lambda held: held[0]),
     ],
 )
 @pytest.mark.parametrize("make", [np.array, torch.tensor, list])

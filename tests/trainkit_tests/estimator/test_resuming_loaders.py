@@ -20,7 +20,6 @@ from torch.utils.data import (
 
 from trainkit_estimator import AdhocTransform, Checkpoint, SampleWindows, TrainDataLoader
 
-from .. import run_python
 from .loops import Noisy, assert_resumes, interrupted, train
 from .models import Stream
 
@@ -264,7 +263,7 @@ def test_seeded_batches_differ_by_batch_pass_and_seed_but_not_by_the_number_of_w
     assert len({*drawn, *noise(workers=1, seed=1)}) == 12
 
 
-def test_spawned_workers_are_seeded_even_if_they_cannot_import_this_file(tmp_path):
+def test_spawned_workers_are_seeded_even_if_they_cannot_import_this_file(forks, tmp_path):
     (tmp_path / "script.py").write_text("""
 import importlib.util, random, torch
 
@@ -282,7 +281,7 @@ if __name__ == "__main__":
         checkpoint = kit.Checkpoint(None, {}, seed=0)
         print([list(checkpoint.batches(loader)) for _ in checkpoint.epochs(1)])
 """)
-    spawned, default = run_python("script.py", cwd=tmp_path).splitlines()
+    spawned, default = forks.run(tmp_path / "script.py").splitlines()
     assert spawned == default
 
 
