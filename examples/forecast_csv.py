@@ -27,7 +27,7 @@ def read_table(args):
     """Return the columns id, date and value. All is read as text, so that `007` stays `007`."""
     options = {"header": None, "dtype": str, "keep_default_na": False}
     try:
-        text = args.file.read_text("utf-8-sig").lstrip("\n")
+        text = args.file.read_text("utf-8-sig").lstrip("\n").replace("\N{NO-BREAK SPACE}", " ")
         cells = pd.read_csv(io.StringIO(text), sep=None, engine="python", **options)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{error}. Save it as UTF-8, with no title above the header") from error
@@ -62,6 +62,7 @@ def read_dates(texts, date_format):
         readings = [pd.to_datetime(texts, errors="coerce", utc=True, **way) for way in ways]
     best, *others = sorted(readings, key=lambda dates: dates.isna().sum())
     fix = "set --date-format, such as %d/%m/%Y"
+    refuse(texts[texts == ""], "A row has no date: remove rows of totals, units or notes")
     refuse(texts[best.isna()], "The date {!r} is unreadable, or unlike the others: " + fix)
     for other in others:
         if other.notna().all():
@@ -72,6 +73,7 @@ def read_dates(texts, date_format):
 
 def read_values(texts):
     """A comma is a decimal mark, unless all commas could also separate thousands."""
+    texts = texts.str.replace("\N{MINUS SIGN}", "-")
     commas = texts[texts.str.contains(",")]
     is_decimal = not (commas.str.contains(r",\d{3}$").all() or texts.str.contains(r"\.").any())
     values = pd.to_numeric(texts.str.replace(",", ".") if is_decimal else texts, errors="coerce")

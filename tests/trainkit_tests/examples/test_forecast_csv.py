@@ -115,6 +115,11 @@ def test_an_absent_date_is_a_gap_and_an_empty_series_is_named(run, capsys):
     assert "Skipped 'none'" in capsys.readouterr().err
 
 
+def test_a_no_break_space_is_a_space_and_a_minus_sign_a_minus(run):
+    text = "unique_id,ds,y\na b,2024-01-01,-1\na\xa0b,2024-01-02,\u22122\n"
+    assert [(row[0], row[2]) for row in run(text)] == [("a b", -2)] * 2
+
+
 def test_a_date_format_ends_the_ambiguity(run):
     text = "ds,y\n01/04/2024,1\n02/04/2024,2\n03/04/2024,3\n"
     assert run(text, "--date-format", "%d/%m/%Y")[1][1] == "2024-04-05"
@@ -126,6 +131,7 @@ def test_a_date_format_ends_the_ambiguity(run):
     [
         ("ds,y\n03/04/2024,1\n04/04/2024,2\n", "'03/04/2024' is ambiguous: set --date-format"),
         (CLEAN + "7,2024-01-02,5\n", "'7' has the date 2024-01-02 .* twice"),
+        (CLEAN + "Total,,5\n", "no date: remove rows of totals"),
         (CLEAN + "7,Total,5\n", "'Total' is unreadable"),
         (CLEAN + '7,2024-02-05,"1,234"\n', "'1,234' is no plain number"),
         (CLEAN + "7,2024-02-05,inf\n", "'inf' is no plain number"),
