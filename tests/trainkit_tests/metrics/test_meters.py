@@ -9,6 +9,7 @@ import pickle
 import statistics
 import tracemalloc
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -186,6 +187,16 @@ def test_the_stored_sample_of_version_1_still_loads():
     held = logger.loss
     logger.load_state_dict({"version": 1, "meters": {"loss": meter}})
     assert (logger.as_dict(), str(held), held.count, held.nonfinite) == ({"loss": 2.5}, "4.0", 8, 1)
+
+
+def test_the_stored_sample_of_a_logger_that_the_first_release_pickled_goes_on():
+    logger = pickle.loads(Path(__file__).with_name("logger_v1.pickle").read_bytes())
+    assert (logger.as_dict(), str(logger.lr)) == ({"lr": 2.0, "loss": 2.5}, "3.0")
+    lines = []
+    for loss in logger.log_every([10.0], 1, "", write=lines.append):
+        logger.update(loss=loss)
+    assert "loss: 3.0000 (4.0000)" in lines[0]
+    assert (copy.deepcopy(logger).loss.count, logger.loss.median) == (5, 3)
 
 
 def test_a_stored_correction_counts_in_the_total():
