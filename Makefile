@@ -2,14 +2,18 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 export PYTHONPATH := $(CURDIR):$(CURDIR)/examples
+PYTEST = -m pytest -m "not slow" -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 .PHONY: demo test peers lint floors bench accuracy
 
-demo: .venv/stamp
-	.venv/bin/python examples/forecast.py $(ARGS)
+# The tests run side by side, where torch's threads would wait for each other.
+test floors: export OMP_NUM_THREADS = 1
+
+demo: .venv-demo/stamp
+	.venv-demo/bin/python examples/forecast.py $(ARGS)
 
 test: .venv/stamp
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python $(PYTEST)
 
 peers: .venv/stamp
 	.venv/bin/python tests/peers/run_tqdm.py
@@ -23,7 +27,7 @@ lint: .venv/stamp
 	.venv/bin/mypy
 
 floors: .venv-floors/stamp
-	.venv-floors/bin/python -m pytest $(ARGS)
+	.venv-floors/bin/python $(PYTEST)
 
 bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/progress.py
@@ -40,9 +44,11 @@ accuracy: .venv/stamp
 
 .venv/stamp: tests/requirements.txt
 .venv-bench/stamp: benchmarks/requirements.txt
-.venv/stamp .venv-bench/stamp:
+.venv-demo/stamp: examples/requirements.txt
+.venv/stamp .venv-bench/stamp .venv-demo/stamp:
+	@echo "Building $(@D), once. On Linux, torch can be a download of some gigabytes."
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/python -m pip install --disable-pip-version-check --requirement $<
 	touch $@
 
 # From conda-forge, whose torchvision is built for its CPU build of torch.

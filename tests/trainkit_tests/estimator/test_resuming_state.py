@@ -135,7 +135,9 @@ def add_group(state):
 
 
 @pytest.mark.parametrize(
-    "change", [unfreeze, lambda state: state.net.layers[1].eval(), add_group], ids=str
+    "change",
+    [unfreeze, lambda state: state.net.layers[1].eval(), add_group],
+    ids=lambda change: change.__name__,
 )
 def test_what_a_callback_changed_in_the_network_or_the_optimiser_stays(change, path):
     def trained(weights):
