@@ -132,6 +132,27 @@ def check_that_validation_is_refused(model, settings):
     sys.exit("Validation through InstanceSplitter was not refused")
 
 
+def check_the_manuals_validation(model, settings):
+    """Let their splitter cut validation windows as it does in training."""
+
+    class Validated(model):
+        def create_transformation(self):
+            *steps, splitter = super().create_transformation().transformations
+            return kit.Chain([*steps, lambda entries, is_train: splitter(entries, True)])
+
+        def create_predictor(self, transformation, trained_network, device):
+            theirs = super().create_transformation()
+            return super().create_predictor(theirs, trained_network, device)
+
+    trainer = kit.Trainer(4, 32, 40, learning_rate=0.001, seed=0, progress=None)
+    estimator = Validated(freq="H", prediction_length=HORIZON, trainer=trainer, **settings)
+    predictor = estimator.train(dataset(False, -HORIZON), dataset(False, -HORIZON))
+    first, *_, last = (epoch["validation_loss"] for epoch in trainer.history)
+    print(f"Validation loss {first:.3f}, then {last:.3f}")
+    if not (last < first and score(predictor, False) < 0.3):
+        sys.exit("The manual's validation through InstanceSplitter does not work")
+
+
 def main():
     warnings.simplefilter("ignore")  # Of pytorch-ts's use of pandas and torch.
     warnings.filterwarnings("error", category=RuntimeWarning, module="__main__")  # Ours.
@@ -141,6 +162,7 @@ def main():
         for model, settings in models():
             run(model, settings, Path(folder, "model.pt"))
     check_that_validation_is_refused(*next(models()))
+    check_the_manuals_validation(*next(models()))
 
 
 if __name__ == "__main__":
