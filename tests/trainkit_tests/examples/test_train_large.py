@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from .. import ROOT, child_environment, launcher, run_python, try_python
+from .. import ROOT, child_environment, run_python, try_python
+from .two_ranks import run_on_two_ranks
 
 pytest.importorskip("h5py")
 COMMAND = ROOT / "examples/train_large.py", "--samples=20000", "--memory=4", "--epochs=8"
@@ -42,4 +43,4 @@ def test_killed_and_started_again_it_prints_what_it_would_have(tmp_path):
 
 
 def test_it_runs_under_torchrun_and_only_rank_0_reports(tmp_path):
-    assert accuracy(run_python(*launcher(2), *COMMAND, cwd=tmp_path)) > 90
+    assert accuracy(run_on_two_ranks(*COMMAND, cwd=tmp_path)) > 90

@@ -63,7 +63,7 @@ make() {
 """
     (_, commands), _ = blocks(README, "sh")
     printed = shell.run(shortened + commands, shell.clone)
-    assert re.search(r"Wrote out/m3-monthly.pt.* \d+ passed", printed, re.S)
+    assert re.search(r"Wrote out/m3-monthly.pt.*\d+ passed", printed, re.S)
     (statement,) = re.findall(r"# there: (.*)", commands)
     shell.run(f"../trainkit/.venv/bin/python -c '{statement}'")
 
