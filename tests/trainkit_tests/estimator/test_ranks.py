@@ -113,7 +113,7 @@ def test_a_rank_that_fails_ends_the_run(run):
 @pytest.mark.parametrize("own_group", [False, True])
 def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, forks, tmp_path):
     (tmp_path / "script.py").write_text(f"""
-import atexit, contextlib, os, pathlib, torch, trainkit_estimator as kit
+import atexit, contextlib, os, pathlib, time, torch, trainkit_estimator as kit
 def report():
     names = []
     for thread in os.listdir("/proc/self/task"):
@@ -126,7 +126,7 @@ if {own_group}:
     torch.distributed.init_process_group("gloo")
 kit.Trainer(1, checkpoint_path="run.pt")(torch.nn.Linear(1, 1), None, [torch.ones(1, 1)])
 if {own_group}:
-    torch.distributed.barrier()
+    time.sleep(0.05)  # Else torch 2.0 can hang: see docs/scaling.md.
     torch.distributed.destroy_process_group()
 """)
     if own_group:
@@ -164,7 +164,7 @@ os._exit(0)
 
 def test_beside_another_backend_one_gloo_group_is_made_with_the_users_timeout(forks, tmp_path):
     (tmp_path / "script.py").write_text("""
-import datetime, gc, os, torch, torch.distributed.nn, trainkit_estimator as kit
+import datetime, gc, os, time, torch, torch.distributed.nn, trainkit_estimator as kit
 from torch import distributed
 def new_group(real=distributed.new_group, **options):
     os.write(1, f"{options['backend']} {options['timeout'].seconds}\\n".encode())
@@ -174,7 +174,7 @@ distributed.new_group, distributed.get_backend = new_group, lambda *_: "nccl"
 for _ in range(3):
     kit.Trainer(1, progress=None).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
 gc.collect()
-distributed.barrier()
+time.sleep(0.05)  # Else torch 2.0 can hang: see docs/scaling.md.
 distributed.destroy_process_group()
 os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
 """)

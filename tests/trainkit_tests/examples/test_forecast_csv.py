@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 pd = pytest.importorskip("pandas")
-pytest.importorskip("matplotlib")
+pytest.importorskip("matplotlib.figure")  # An old one warns as it is imported.
 
 import forecast_csv  # noqa: E402
 

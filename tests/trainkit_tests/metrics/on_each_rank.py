@@ -6,6 +6,7 @@ import io
 import json
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
 
@@ -138,5 +139,6 @@ def written_and_dumped(logger):
             print([json.loads(line)["iteration"] for line in file.read_text().splitlines()])
 
 
+time.sleep(0.05)  # Else torch 2.0 can hang: see docs/scaling.md.
 dist.destroy_process_group()
 print(json.dumps(results))
