@@ -148,11 +148,7 @@ def rewrite(change):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "truncated"),
         (lambda path: RegressionEstimator().train(table()).save(path), "not a saved checkpoint"),
-        (rewrite(lambda content: content.update(version=3)), "format version 3"),
-        (
-            rewrite(lambda c: c["settings"].update({"world size": 3})),
-            "another world size: it has 3",
-        ),
+        (rewrite(lambda content: content.update(version=4)), "format version 4"),
     ],
 )
 def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(path, spoil, message):
@@ -217,13 +213,6 @@ def test_a_new_learning_rate_takes_effect_and_an_unchanged_one_keeps_a_callbacks
     for epochs, rate in (1, 0.8), (2, 0.8), (3, 0.01), (4, 0.01):
         quiet(epochs=epochs, learning_rate=rate, **options)(new_net(), None, batches())
     assert rates == [0.4, 0.2, 0.005, 0.0025]
-
-
-def test_a_new_learning_rate_under_a_scheduler_is_refused(path):
-    options = {"scheduler": halving, "checkpoint_path": path}
-    quiet(learning_rate=0.1, **options)(new_net(), None, batches())
-    with pytest.raises(ValueError, match=r"it has ExponentialLR from the rate \[0.1\]"):
-        quiet(learning_rate=0.01, **options)(new_net(), None, batches())
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(path):

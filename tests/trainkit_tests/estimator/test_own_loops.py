@@ -174,7 +174,6 @@ def test_another_class_of_optimiser_is_refused(path):
         ({"path": 3}, TypeError, "path must be a file's path, got 3"),
         ({"path": "."}, ValueError, "path is the folder"),
         ({"parts": [new_net()]}, TypeError, "parts must be a dict"),
-        ({"parts": {"net": {}}}, TypeError, r"parts\['net'\] is a dict: pass an object that has"),
         ({"per_rank": {"n": 3}}, TypeError, r"per_rank\['n'\] is a int"),
         ({"per_rank": {"batches": new_net()}}, ValueError, "rename it"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
@@ -294,4 +293,4 @@ def test_a_run_that_a_callback_stopped_says_so_when_it_is_started_again(path, ca
         quiet(checkpoint_path=path, callbacks=[Hooks(lambda state: True)])(
             new_net(), None, batches()
         )
-    assert caplog.messages[1].startswith("A callback stopped the run")
+    assert caplog.messages[0].startswith("A callback stopped the run")

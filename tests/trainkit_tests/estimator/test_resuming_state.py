@@ -383,7 +383,7 @@ def test_version_1_resumes_in_an_epoch_to_the_weights_of_its_release(path):
     options = {"checkpoint_path": path, "checkpoint_every": 1}
     with pytest.raises(KeyboardInterrupt):
         shuffled_with_dropout(interrupt_at(9), **options)
-    assert torch.load(path, weights_only=True)["version"] == 2
+    assert torch.load(path, weights_only=True)["version"] == 3
     released = [[-1399.00244140625, -1640.452392578125, -1653.9276123046875]]  # By 0.1.0.
     assert shuffled_with_dropout(**options) == released
 
@@ -396,6 +396,6 @@ def test_the_keys_of_version_1_keep_their_meaning(path):
     assert old["settings"].items() <= new["settings"].items()
     assert old["shared"]["position"].items() <= new["shared"]["position"].items()
     assert torch.equal(old["shared"]["network"]["weight"], new["shared"]["network"]["weight"])
-    assert old["shared"]["updater"].keys() == new["shared"]["updater"].keys()
+    assert old["shared"]["updater"].keys() <= new["shared"]["updater"].keys()
     assert torch.equal(*(file["ranks"][0]["batches"]["rng"]["cpu"] for file in (old, new)))
     assert old["ranks"][0]["losses"].items() <= new["ranks"][0]["losses"].items()

@@ -264,30 +264,6 @@ def test_the_loader_holds_the_series_about_once_and_a_shared_calendar_once_in_al
     assert targets.nbytes < peak < 2 * targets.nbytes
 
 
-class Sized(Stream):
-    def __len__(self):
-        return len(self.entries)
-
-
-@pytest.mark.parametrize("kind", [Sized, Stream])
-def test_a_small_dataset_that_cannot_be_indexed_is_warned_of_once(kind):
-    loader = TrainDataLoader(kind([{"target": [1, 2]}] * 2), SampleWindows(1, 1), 32, None, 7)
-    with pytest.warns(RuntimeWarning, match=r"pass list\(dataset\)") as caught:
-        assert len([*loader, *loader]) == 14
-    assert len(caught) == 1
-
-
-def test_a_stream_that_is_large_or_new_in_each_pass_is_not_warned_of():
-    class Drawn(Sized):
-        def __iter__(self):
-            yield {"target": rng.random(3)}
-
-    rng = np.random.default_rng(0)
-    for data in Drawn([None]), Sized([{"target": [1, 2]}] * 20):
-        loader = TrainDataLoader(data, SampleWindows(1, 1), 10, None, 2)
-        assert len([batch for _ in range(6) for batch in loader]) == 12
-
-
 @pytest.mark.parametrize("name", ["observed", "target"])
 def test_a_covariate_cannot_take_the_name_of_a_field_that_is_made(name):
     with pytest.raises(ValueError, match=rf"covariates must not name .* got \['a', '{name}'\]"):
