@@ -5,8 +5,9 @@ import os
 import random
 import sys
 import types
-import warnings
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -134,11 +135,49 @@ def watched():
     return len(trainer.history)
 
 
-def warned(data):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        quiet().fit(new_net(), data)
-    return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+def own_buffers():
+    net = new_net(norm=True)
+    quiet().fit(DistributedDataParallel(net, broadcast_buffers=False), batches(seed=rank))
+    return net.layers[1].running_mean.tolist()
+
+
+def masked(rank, ranks):
+    """Only rank 1 has elements that count."""
+
+    def compute_loss(net, batch):
+        mask = torch.full((4, 1), float(rank == 1))
+        return {"loss": (net(**batch) * mask).sum() / mask.sum(), "weight": mask.sum()}
+
+    quiet(compute_loss=compute_loss, optimizer=plain_sgd, epochs=1).fit(
+        net := new_net(), batches()[:2]
+    )
+    return flat(net)
+
+
+def saves_alone(path, every):
+    checkpoint = Checkpoint(path, {}, every=every)
+    try:
+        for _ in checkpoint.steps(3):
+            if rank == 0:
+                checkpoint.save()
+    except RuntimeError as error:
+        return str(error)
+
+
+def timed(path):
+    """Rank 0's clock jumps in step 2, and the others' in step 4. Return the step that is saved."""
+    now, exchanges = [0], []
+    counting = mock.patch.object(
+        torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce
+    )
+    with mock.patch("time.monotonic", side_effect=lambda: now[0]), counting as all_reduce:
+        checkpoint = Checkpoint(path, {}, every=timedelta(minutes=1))
+        for step in checkpoint.steps(9):
+            now[0] += 60 * (step == (4 if rank else 2))
+            exchanges.append(all_reduce.call_count)
+            if step == 7:
+                break
+    return torch.load(path, weights_only=True)["step"], exchanges[-1] - exchanges[-2]
 
 
 class Shards:
@@ -218,8 +257,10 @@ if __name__ == "__main__":
     results["unfrozen"] = [unfrozen(rank, ranks), unfrozen(rank, ranks, DistributedDataParallel)]
     results["grown"] = grown()
     results["watched"] = watched()
-    placeholder = (torch.zeros(4, 3), torch.zeros(4, 1))
-    results["not shared"] = [warned(batches()), warned([placeholder])]
+    results["own buffers"] = own_buffers()
+    results["masked"] = masked(rank, ranks)
+    results["saves alone"] = [saves_alone(f"{sys.argv[1]}/{n}.pt", n) for n in (None, 1)]
+    results["timed"] = timed(f"{sys.argv[1]}/timed.pt")
     results["shards"] = [*from_shards(None), *from_shards(12 // ranks)]
     results["recomputing"] = [recomputing(False), recomputing(True, DistributedDataParallel)]
     results["exchanges"].append(exchanges(lambda net: torch.compile(net, backend="eager")))

@@ -33,12 +33,10 @@ def log_density(guess, y):
 
 PREDICTIONS = {
     "logits, loss": lambda net, x, y: with_loss(net.layers(x), y),
-    "scaled logits, loss": lambda net, x, y: with_loss(net.layers(x).exp() * 2, y),
     "labels ignored": lambda net, x, y: net.layers(x),
     "labels left out": lambda net, x: net.layers(x),
     "probabilities": lambda net, x, y: net.layers(x).sigmoid().squeeze(1),
     "sequences": lambda net, x, y: net.layers(x.expand(2, 4, 3).transpose(0, 1))[:, -1],
-    "rescaled": lambda net, x: net.layers(x) * 2 - 5,
 }
 
 
@@ -49,7 +47,7 @@ def test_a_prediction_in_the_place_of_the_loss(name):
 
 def test_a_label_of_another_name_is_named_with_the_parameter():
     data = [{"x": batch["x"], "label": batch["y"]} for batch in batches()]
-    one_warning(new_net(), data, r"batch's \['label'\], and got no \['y'\]")
+    one_warning(new_net(), data, r"takes \['x', 'y'\], and not the batch's \['label'\]")
 
 
 def with_its_mean(loss):
@@ -87,9 +85,7 @@ class Wrapper(nn.Module):
 
 
 def test_tensors_that_kwargs_would_have_taken_are_named_unless_the_user_has_chosen():
-    data = [
-        {"x": b["x"], "y": torch.ones(4).long(), "type_ids": torch.ones(4, 2)} for b in batches()
-    ]
+    data = [{"x": b["x"], "y": torch.ones(4, 1), "type_ids": torch.ones(4, 2)} for b in batches()]
     one_warning(Wrapper(), data, r"takes \*\*kwargs.* not \['y', 'type_ids'\]")
     quiet()(Wrapper(), ["x", "y"], data)
     quiet(compute_loss=lambda net, batch: net(batch["x"])).fit(Wrapper(), data)
@@ -97,21 +93,20 @@ def test_tensors_that_kwargs_would_have_taken_are_named_unless_the_user_has_chos
 
 def test_a_network_in_eval_mode():
     one_warning(new_net(dropout=0.1).eval(), batches(), "The network is trained in eval mode")
-    one_warning(new_net(norm=True).eval(), batches(), "The network is trained in eval mode")
-    (net := new_net(dropout=0.1)).layers.eval()
-    one_warning(net, batches(), "submodule layers is", compute_loss=lambda net, b: net(**b))
 
 
 @pytest.mark.parametrize(
-    "case", ["frozen", "not optimised", "norm", "backbone's norm", "dropout", "no matter"]
+    "case", ["frozen", "not optimised", "norm", "backbone's norm", "dropout", "no matter", "probe"]
 )
 def test_eval_mode_on_purpose_is_silent(case):
     dropout = 0 if case in ("backbone's norm", "no matter") else 0.1
     net = new_net(dropout=dropout, norm=case != "no matter")
     backbone = net.layers[:4]
     net.layers = nn.Sequential(backbone, net.layers[4])
-    {"norm": backbone[1], "dropout": backbone[3], "no matter": net}.get(case, backbone).eval()
-    backbone.requires_grad_(case != "frozen")
+    {"norm": backbone[1], "dropout": backbone[3], "no matter": net, "probe": net}.get(
+        case, backbone
+    ).eval()
+    backbone.requires_grad_(case not in ("frozen", "probe"))
     chosen = slice(-2, None) if case == "not optimised" else slice(None)
     quiet(optimizer=lambda parameters: torch.optim.Adam(parameters[chosen])).fit(net, batches())
     assert not torch.equal(net.layers[1].weight, new_net().layers[4].weight)

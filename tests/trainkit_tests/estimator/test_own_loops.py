@@ -1,12 +1,18 @@
 """`Checkpoint` as a loop of one's own sees it."""
 
+import gc
+import io
+import itertools
 import random
 import threading
+from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from trainkit_estimator import Checkpoint
 
@@ -174,7 +180,10 @@ def test_another_class_of_optimiser_is_refused(path):
         ({"path": 3}, TypeError, "path must be a file's path, got 3"),
         ({"path": "."}, ValueError, "path is the folder"),
         ({"parts": [new_net()]}, TypeError, "parts must be a dict"),
-        ({"per_rank": {"n": 3}}, TypeError, r"per_rank\['n'\] is a int"),
+        ({"path": "s3://bucket/run.pt"}, ValueError, "path must be on a disk, got the address"),
+        ({"path": Path("gs://bucket/run.pt")}, ValueError, "path must be on a disk"),
+        ({"per_rank": {"n": 3}}, TypeError, r"per_rank\['n'\] is a int.*in a dict"),
+        ({"every": timedelta(0)}, ValueError, "every must be a time above 0"),
         ({"per_rank": {"batches": new_net()}}, ValueError, "rename it"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"every": 0}, ValueError, "every must be at least 1"),
@@ -294,3 +303,115 @@ def test_a_run_that_a_callback_stopped_says_so_when_it_is_started_again(path, ca
             new_net(), None, batches()
         )
     assert caplog.messages[0].startswith("A callback stopped the run")
+
+
+def test_a_finished_run_says_that_nothing_is_left(path, caplog):
+    for _ in range(2):
+        seen(Checkpoint(path, {}), [7])
+        quiet(checkpoint_path=path.with_name("fit.pt")).fit(new_net(), batches())
+    assert [message.split(":")[0] for message in caplog.messages] == [
+        "Nothing is left to train"
+    ] * 2
+
+
+def test_a_second_for_goes_on_with_the_same_epochs(path):
+    epochs = Checkpoint(path, {}).epochs(5)
+    assert [list(itertools.islice(epochs, 2)), next(epochs), list(epochs)] == [[1, 2], 3, [4, 5]]
+
+
+def test_an_interrupted_loop_that_is_collected_later_leaves_the_next_ones_draws_alone(path):
+    def cell(path, stop=None):
+        draws = []
+        checkpoint = Checkpoint(path, {"draws": draws}, seed=0, every=1)
+        kept.append(tqdm(checkpoint.epochs(3), file=io.StringIO()))
+        for _ in kept[-1]:
+            for _ in checkpoint.batches(range(3)):
+                if checkpoint.step == stop:
+                    raise KeyboardInterrupt
+                draws.append(random.random())
+                del kept[:-1]
+                gc.collect(0)
+        return draws
+
+    kept = []
+    with pytest.raises(KeyboardInterrupt):
+        cell(path, stop=5)
+    assert cell(path) == cell(None)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_loop_that_was_left_with_a_batch_in_hand_does_not_go_on_without_it(is_kept, path):
+    checkpoint = Checkpoint(path, {})
+    for _ in checkpoint.epochs(1):
+        next(left := checkpoint.batches([7, 8]))
+        left = left if is_kept else None
+        break
+    with pytest.raises(RuntimeError, match=r"left at step 1.*build a new Checkpoint"):
+        seen(checkpoint, [7, 8])
+    checkpoint.save()
+    assert seen(Checkpoint(path, {}), [7, 8], epochs=1) == [(1, 2, 8)]
+
+
+def test_steps_go_through_the_loader_again_and_again_and_a_larger_n_goes_on(path):
+    assert list(Checkpoint(path, {}).steps(4, ["a", "b", "c"])) == list("abca")
+    assert saved_step(path) == 4
+    assert list(Checkpoint(path, {}).steps(4, ["a", "b", "c"])) == []
+    assert list(Checkpoint(path, {}).steps(9, ["a", "b", "c"], group=2)) == [
+        ["b", "c"],
+        ["a", "b"],
+        ["c"],
+    ]
+
+
+def test_with_no_loader_steps_are_their_numbers(path):
+    assert list(Checkpoint(path, {}).steps(2)) == [1, 2]
+    assert list((checkpoint := Checkpoint(path, {})).steps(5, group=2)) == [[3, 4], [5]]
+    assert list(checkpoint.steps(6)) == [6]
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_steps_in_several_calls_draw_as_in_one(has_file, path):
+    def draws(checkpoint, *stops):
+        loader = DataLoader(Noisy(), 4, shuffle=True)
+        return [x.sum() + random.random() for n in stops for x, _ in checkpoint.steps(n, loader)]
+
+    in_parts = draws(Checkpoint(path if has_file else None, {}, seed=0), 2, 5, 12)
+    assert in_parts == draws(Checkpoint(None, {}, seed=0), 12)
+
+
+def test_steps_checks_its_arguments_at_the_call():
+    with pytest.raises(TypeError, match="n must be an integer"):
+        Checkpoint(None, {}).steps(1e5)
+    with pytest.raises(TypeError, match="loader must be a collection"):
+        Checkpoint(None, {}).steps(1, {"x": 1})
+
+
+def test_a_save_comes_in_the_step_after_its_time_has_passed(path, monkeypatch):
+    def tick(state):
+        now[0] += 25
+        saved.append(path.exists() and saved_step(path))
+
+    now, saved = [0], []
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    options = {"checkpoint_path": path, "checkpoint_every": timedelta(minutes=1)}
+    quiet(epochs=1, callbacks=[Hooks(tick)], **options).fit(new_net(), batches([4] * 9))
+    assert saved == [0, 0, 0, 0, 4, 4, 4, 4, 8]
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_run_that_is_given_more_epochs_leaves_a_renewed_generator_alone(is_constant, path):
+    def orders(path, epochs):
+        checkpoint, found = Checkpoint(path, {}), []
+        for epoch in checkpoint.epochs(epochs):
+            generator = torch.Generator().manual_seed(0 if is_constant else epoch)
+            loader = DataLoader(range(9), 9, shuffle=True, generator=generator)
+            found += [batch.tolist() for batch in checkpoint.batches(loader)]
+        return found
+
+    assert orders(path, 2) + orders(path, 3) + orders(path, 4) == orders(None, 4)
+    orders(short := path.with_name("short.pt"), 1)
+    if is_constant:  # One epoch cannot show that it is built anew.
+        with pytest.warns(RuntimeWarning, match="renews its loader's generator in each epoch"):
+            orders(short, 3)
+    else:
+        assert orders(short, 3) == orders(None, 3)[1:]

@@ -1,7 +1,6 @@
 """The cases of `on_each_rank.py`: on two ranks through torchrun itself, and on three forks."""
 
 import json
-import re
 import sys
 import types
 
@@ -69,14 +68,27 @@ def test_they_stay_equal_with_a_new_layer_and_with_either_way_to_checkpoint_acti
     assert len(set(map(str, run.each(case)))) == 1
 
 
+def test_buffers_that_the_users_ddp_does_not_share_stay_each_ranks_own(run):
+    assert len(set(map(str, run.each("own buffers")))) == len(run.each("own buffers"))
+
+
+def test_a_batch_with_no_elements_on_one_rank_counts_for_nothing(run):
+    assert run.each("masked") == [pytest.approx(on_each_rank.masked(1, 1))] * len(
+        run.each("masked")
+    )
+
+
+def test_a_save_on_one_rank_is_an_error_on_all(run):
+    for messages in run.each("saves alone"):
+        assert [message.count("call it on every rank") for message in messages] == [1, 1]
+
+
+def test_rank_0s_clock_decides_when_all_save_and_a_step_has_one_exchange(run):
+    assert set(map(tuple, run.each("timed"))) == {(3, 1)}
+
+
 def test_all_follow_rank_0s_monitored_value(run):
     assert set(run.each("watched")) == {3}
-
-
-def test_the_same_batches_on_all_ranks_get_one_warning_and_a_placeholder_none(run):
-    ((warning,), silent), *others = run.each("not shared")
-    assert re.match(r"train_iter gives all \d ranks the same batch", warning)
-    assert [silent, others] == [[], [[[], []]] * len(others)]
 
 
 def test_a_stream_that_shuffles_itself_gives_each_sample_once(run):

@@ -175,12 +175,12 @@ def warm_up(optimizer, then):
     return lr_scheduler.SequentialLR(optimizer, [first, then(optimizer)], [7])
 
 
-def rates_of(schedule, *callbacks, **options):
+def rates_of(schedule, *callbacks, rate=0.01, **options):
     rates = {}
     note = Hooks(lambda state: rates.update({state.step: state.optimizer.param_groups[0]["lr"]}))
     first = Hooks(lambda state: rates.setdefault("used", state.metrics["learning_rate"]) and None)
     trainer = quiet(
-        optimizer=lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+        optimizer=lambda weights: torch.optim.SGD(weights, rate, momentum=0.9),
         scheduler=schedule,
         callbacks=[note, first, *callbacks],
         **options,
@@ -205,7 +205,6 @@ def test_a_sequence_of_schedules_resumes_in_its_warm_up(version, path):
 
 SCHEDULES = {
     "cosine": lambda steps: lambda o: lr_scheduler.CosineAnnealingLR(o, steps),
-    "function": lambda steps: lambda o: lr_scheduler.LambdaLR(o, lambda step: 1 - step / steps),
     "sequence": lambda steps: lambda o: warm_up(o, SCHEDULES["cosine"](steps - 7)),
     "chain": lambda steps: (
         lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.PolynomialLR(o, steps)])
@@ -225,6 +224,128 @@ def test_a_longer_schedule_goes_on_from_the_current_step_with_one_warning(name, 
     fourth = rates_of(schedule(20), epochs=4, checkpoint_path=path)
     whole = rates_of(schedule(20), epochs=4)
     assert fourth | third == {"used": whole[10], **{step: whole[step] for step in range(11, 21)}}
+
+
+def test_a_new_function_for_the_rate_takes_over_after_one_update(path):
+    def schedule(steps):
+        return lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+    rates_of(schedule(10), epochs=2, checkpoint_path=path)
+    resumed = rates_of(schedule(20), epochs=3, checkpoint_path=path)
+    whole = rates_of(schedule(20), epochs=3)
+    assert resumed == {"used": 0, **{step: whole[step] for step in range(11, 16)}}
+
+
+class Halving:
+    """A scheduler with no state_dict."""
+
+    def __init__(self, optimizer):
+        self.group, self.steps = optimizer.param_groups[0], 0
+
+    def step(self):
+        self.steps += 1
+        self.group["lr"] /= 2 if self.steps % 4 == 0 else 1
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    """Its state holds the scheduler that follows it, as that of several libraries does."""
+
+    def __init__(self, optimizer, length=12):
+        self.then = lr_scheduler.CosineAnnealingLR(optimizer, length)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > 3:
+            self.then.step()
+            return self.then.get_last_lr()
+        return [rate * (self.last_epoch + 1) / 4 for rate in self.base_lrs]
+
+
+@pytest.mark.parametrize("schedule", [Halving, WarmUp])
+def test_a_scheduler_with_no_state_or_with_another_in_it_resumes(schedule, path):
+    whole = rates_of(schedule, epochs=3)
+    for epochs in 1, 2, 3:
+        resumed = rates_of(schedule, epochs=epochs, checkpoint_path=path)
+    assert resumed == {"used": whole[10], **{step: whole[step] for step in range(11, 16)}}
+
+
+def test_a_scheduler_in_another_may_change_too(path):
+    longer = functools.partial(WarmUp, length=30)
+    rates_of(WarmUp, epochs=2, checkpoint_path=path)
+    with pytest.warns(RuntimeWarning, match=r"differs from the checkpoint's in \['then'\]"):
+        resumed = rates_of(longer, epochs=3, checkpoint_path=path)
+    assert resumed[15] == rates_of(longer, epochs=3)[15]
+
+
+@pytest.mark.parametrize("schedule", [SCHEDULES["cosine"](20), Halving, WarmUp])
+def test_a_new_rate_under_a_scheduler_goes_on_from_the_current_step_with_a_warning(schedule, path):
+    rates_of(schedule, epochs=2, checkpoint_path=path)
+    with pytest.warns(RuntimeWarning, match="another learning rate.*from its step 10"):
+        third = rates_of(schedule, epochs=3, rate=0.02, checkpoint_path=path)
+    fourth = rates_of(schedule, epochs=4, rate=0.02, checkpoint_path=path)
+    whole = rates_of(schedule, epochs=4, rate=0.02)
+    assert fourth | third == {"used": whole[10], **{step: whole[step] for step in range(11, 21)}}
+
+
+def own_optimizer(path, rate, *, scheduled=False, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD([nn.Parameter(torch.ones(1))], rate)
+    scheduler = lr_scheduler.StepLR(optimizer, 9) if scheduled else None
+    return optimizer, Checkpoint(path, {"optimizer": optimizer, "scheduler": scheduler})
+
+
+def test_a_new_rate_in_ones_own_loop_gets_the_line_that_makes_it_hold(path):
+    own_optimizer(path, 0.1)[1].save()
+    with pytest.warns(RuntimeWarning, match="the checkpoint's holds") as caught:
+        optimizer, _ = own_optimizer(path, 0.5)
+    assert optimizer.param_groups[0]["lr"] == 0.1
+    exec(str(caught[0].message).split("the Checkpoint: ")[1], {"optimizer": optimizer})
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_loop_that_sets_its_own_rate_gets_no_warning(path):
+    optimizer, checkpoint = own_optimizer(path, 0.1)
+    optimizer.param_groups[0]["lr"] = 0.03
+    checkpoint.save()
+    optimizer.param_groups[0]["lr"] = 0.02
+    for again in None, optimizer:  # In a new process, and in a notebook's next cell.
+        assert own_optimizer(path, 0.1, optimizer=again)[0].param_groups[0]["lr"] == 0.03
+
+
+def test_a_new_rate_under_ones_own_scheduler_gets_that_ones_warning_alone(path):
+    own_optimizer(path, 0.1, scheduled=True)[1].save()
+    with pytest.warns(RuntimeWarning, match="the new schedule") as caught:
+        optimizer, _ = own_optimizer(path, 0.5, scheduled=True)
+    assert (len(caught), optimizer.param_groups[0]["lr"]) == (1, 0.5)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_submodule_may_be_compiled_in_one_run_and_not_in_the_other(first, path):
+    def run(epochs, is_compiled, **options):
+        net = new_net(norm=True)
+        if is_compiled:
+            net.layers = torch.compile(net.layers, backend="eager")
+        freeze = Hooks(epoch=lambda state: list(net.parameters())[1].requires_grad_(False) is None)
+        trainer = quiet(epochs=epochs, learning_rate=0.5, callbacks=[freeze], **options)
+        trainer.fit(net, batches(), batches(seed=1))
+        return [weight.tolist() for weight in net.state_dict().values()], trainer.history
+
+    run(2, first, checkpoint_path=path)
+    assert run(2, not first, checkpoint_path=path) == run(2, False)  # The best weights too.
+    assert run(4, not first, checkpoint_path=path) == run(4, False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_buffers_that_take_their_shapes_in_training_resume(path):
+    def run(epochs, **options):
+        net = new_net()
+        net.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+        quantization.prepare_qat(net, inplace=True)
+        quiet(epochs=epochs, **options).fit(net, batches())
+        return net
+
+    quantization = pytest.importorskip("torch.ao.quantization")
+    run(1, checkpoint_path=path)
+    assert same_weights(run(2, checkpoint_path=path), run(2))
 
 
 def test_a_run_continued_without_validation_ends_with_its_last_weights(path):

@@ -178,7 +178,7 @@ class Holding(RegressionEstimator):
     ("place", "path"), [("on_net", "Regression.layers"), ("on_step", "Chain.0")]
 )
 @pytest.mark.parametrize(("saved", "other"), [(24, 1), (np.int64(24), 1), ([1, 7], (1, 7, 28))])
-def test_another_length_or_lag_is_refused_though_the_weights_fit(
+def test_another_length_or_lag_is_warned_of_though_the_weights_fit(
     place, path, saved, other, tmp_path
 ):
     Holding(**{place: {"season": saved}}).train(table()).save(tmp_path / "model.pt")
@@ -186,7 +186,7 @@ def test_another_length_or_lag_is_refused_though_the_weights_fit(
         tmp_path / "again.pt"
     )
     for name in "model.pt", "again.pt":
-        with pytest.raises(ValueError, match=f"other settings: its {path}.season is"):
+        with pytest.warns(RuntimeWarning, match=f"other settings: its {path}.season is"):
             Holding(**{place: {"season": other}}).load_predictor(tmp_path / name)
 
 

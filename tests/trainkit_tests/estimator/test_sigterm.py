@@ -1,6 +1,7 @@
 """Real processes and real signals."""
 
 import functools
+import io
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from trainkit_estimator import Checkpoint
 
@@ -154,6 +156,53 @@ def test_a_process_forked_in_the_loop_can_still_be_terminated(path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_second_signal_ends_a_process_that_is_stuck_in_its_loader(forks, path):
+    (script := path.with_name("script.py")).write_text("""
+import os, signal, threading, time, trainkit_estimator as kit
+def send_again():
+    while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGTERM)
+class Stuck:
+    def __iter__(self):
+        signal.raise_signal(signal.SIGTERM)
+        threading.Thread(target=send_again, daemon=True).start()
+        time.sleep(20)
+        print("not ended")
+        yield 1
+list(kit.Checkpoint("run.pt", {}).steps(1, Stuck()))
+""")
+    done = forks.attempt(script)
+    assert (done.returncode, done.stdout, path.exists()) == (-signal.SIGTERM, "", False)
+
+
+def test_one_that_comes_twice_at_once_as_under_slurm_and_torchrun_still_saves(forks, path):
+    (script := path.with_name("script.py")).write_text("""
+import signal, trainkit_estimator as kit
+for step in kit.Checkpoint("run.pt", {}).steps(9):
+    for _ in range(3 * (step == 2)):
+        signal.raise_signal(signal.SIGTERM)
+""")
+    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert torch.load(path, weights_only=True)["step"] == 2
+
+
+def test_the_handler_goes_with_the_loop_though_a_bar_keeps_the_epochs(path):
+    bar = tqdm(Checkpoint(path, {}).epochs(3), file=io.StringIO())
+    for _ in bar:
+        assert callable(signal.getsignal(signal.SIGTERM))
+        break
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_and_with_close_after_next(path):
+    epochs = Checkpoint(path, {}).epochs(3)
+    assert [next(epochs), next(epochs)] == [1, 2]
+    assert callable(signal.getsignal(signal.SIGTERM))
+    epochs.close()
+    assert (signal.getsignal(signal.SIGTERM), list(epochs)) == (signal.SIG_DFL, [])
 
 
 def test_the_last_background_write_ends_before_the_process_does(forks, path):

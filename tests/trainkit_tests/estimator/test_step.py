@@ -140,7 +140,7 @@ def test_other_keys_reach_the_history_and_the_logger():
     ("result", "error", "message"),
     [
         (lambda loss: None, TypeError, "compute_loss must return the loss tensor.*NoneType"),
-        (lambda loss: (loss, 1), TypeError, "got a tuple"),
+        (lambda loss: (loss.expand(4), loss), TypeError, "one number first.*got a tuple"),
         (lambda loss: {"Loss": loss}, TypeError, "'Loss': 'Tensor'"),
         (lambda loss: {"loss": loss.item()}, TypeError, "'loss': 'float'"),
         (lambda loss: {"loss": loss, "name": "a"}, TypeError, "a str as 'name'"),

@@ -379,11 +379,13 @@ def test_a_module_whose_train_does_more_than_set_the_flag_is_told_afterwards():
 
 
 @pytest.mark.parametrize(
-    ("cuda", "mps", "device"), [(True, True, "cuda:3"), (False, True, "mps"), (False, False, "cpu")]
+    ("gpus", "mps", "device"),
+    [(4, True, "cuda:3"), (1, True, "cuda:0"), (0, True, "mps"), (0, False, "cpu")],
 )
-def test_auto_is_the_best_device_there_is_by_local_rank(cuda, mps, device, monkeypatch):
+def test_auto_is_the_best_device_there_is_by_local_rank(gpus, mps, device, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert Trainer(device="auto").device == torch.device(device)
 

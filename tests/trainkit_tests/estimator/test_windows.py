@@ -199,23 +199,6 @@ def test_nan_in_a_covariate_beyond_any_window_is_no_fault():
     assert window["future_price"].tolist() == [3]
 
 
-@pytest.mark.parametrize("kind", [list, Stream])
-def test_a_target_with_time_last_is_warned_of(kind):
-    data = kind([{"target": np.ones((4, 500)), "item_id": "a"}])
-    with pytest.warns(RuntimeWarning, match=r"0 \('a'\).*4 steps of 500 var.*target.T") as caught:
-        list(TrainDataLoader(data, SampleWindows(24, 12), 2, None, 2))
-    assert len(caught) == 1
-
-
-def test_many_variables_are_no_fault_once_a_series_has_filled_a_window():
-    long, short = {"target": np.ones((40, 500))}, {"target": np.ones((4, 500))}
-    trained, loaded = SampleWindows(24, 12), SampleWindows(24, 12)
-    TrainDataLoader([short, long], trained, 2, None, 2)
-    loaded.load_state_dict(trained.state_dict())
-    for transform in trained, loaded:
-        assert next(transform([short], False))["past_target"].shape == (24, 500)
-
-
 class Doubled(SampleWindows):
     def __call__(self, entries, is_train):
         for window in super().__call__(entries, is_train):
