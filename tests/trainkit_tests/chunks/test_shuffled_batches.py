@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 import threading
 import zlib
@@ -198,7 +199,7 @@ def test_a_loaded_place_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuf
     assert resumed.state_dict() == loader.state_dict()
 
 
-def test_the_stored_sample_of_its_state_still_loads():
+def test_the_stored_sample_of_version_1_still_loads():
     state = {"version": 1, "epoch": 2, "used": 3, "seed": "5", "order": 609436976}
     loader, alone = ShuffledBatches(np.arange(9), 2), ShuffledBatches(np.arange(9), 2, seed=5)
     loader.load_state_dict(state)
@@ -206,8 +207,98 @@ def test_the_stored_sample_of_its_state_still_loads():
     assert order(loader) == order(alone)[6:]
     with pytest.warns(RuntimeWarning, match="another seed, batch_size"):
         ShuffledBatches(np.arange(9), 3).load_state_dict(state)
-    with pytest.raises(ValueError, match="format version 2"):
-        loader.load_state_dict({**state, "version": 2})
+    with pytest.warns(RuntimeWarning, match="world_size or data, so the rest"):
+        ShuffledBatches(np.arange(9), 2, seed=5, world_size=2).load_state_dict(state)
+    with pytest.raises(ValueError, match="format version 3"):
+        loader.load_state_dict({**state, "version": 3})
+
+
+def test_so_does_that_of_version_2():
+    settings = {"drop_last": False, "memory": 2**28}
+    state = {"version": 2, "epoch": 2, "used": 1, "seed": "5", "order": 2422270164}
+    state |= {"world_size": 2, "batch_size": 3, **settings}
+    state |= {"earlier": [{"world_size": 3, "batch_size": 2, "used": 2, **settings}]}
+    found = []
+    for ranks, size in (2, 3), (1, 4):
+        loader = ShuffledBatches(np.arange(24), size, seed=5, world_size=ranks)
+        loader.load_state_dict(state)
+        assert (loader.state_dict() == state) == (ranks == 2)
+        found.append(order(loader))
+    assert found == [[17, 11, 2], [6, 22, 11, 17, 7, 2]]
+
+
+def all_ranks(data, ranks, state=None, **options):
+    loaders = [ShuffledBatches(data, rank=r, world_size=ranks, **options) for r in range(ranks)]
+    for loader in loaders:
+        loader.set_epoch(1)
+        if state is not None:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+@pytest.mark.filterwarnings("ignore:memory is too small")
+@settings(derandomize=True, database=None, deadline=None, max_examples=80)
+@given(st.integers(0, 2**32), st.booleans(), st.booleans())
+def test_each_sample_comes_once_however_often_the_ranks_change(seed, shuffle, drop):
+    rng = np.random.default_rng(seed)
+    data = Counted(np.arange(rng.integers(60, 150)), (int(rng.integers(1, 9)),))
+    flags = rng.random(data.shape) < rng.choice([0.7, 1])
+    seen, state = [], None
+    for is_last in False, False, False, True:
+        ranks = int(rng.integers(1, 5))
+        options = {"shuffle": shuffle, "drop_last": drop, "mask": flags, "seed": 0, "workers": 0}
+        options |= {"batch_size": rng.integers(2, 6), "memory": rng.choice([200, 999, 10**6])}
+        calls = data.calls
+        loaders = all_ranks(data, ranks, state, **options)
+        assert data.calls == calls
+        passes = [iter(loader) for loader in loaders]
+        steps = None if is_last else rng.integers(5)
+        used = [list(itertools.islice(each, steps)) for each in passes]
+        assert len({len(batches) for batches in used}) == 1
+        seen += [sample for batches in used for batch in batches for sample in batch]
+        state = loaders[rng.integers(ranks)].state_dict()
+        assert state["world_size"] == ranks
+        if state["epoch"] == 2:
+            break
+        twin = all_ranks(data, ranks, state, **options)[-1]  # The same ranks keep their order.
+        np.testing.assert_equal(list(twin), list(passes[-1]))
+    assert len(set(seen)) == len(seen) == flags[seen].sum()
+    assert flags.sum() - len(seen) < (20 if drop else ranks)
+    fresh = all_ranks(data, ranks, **options)[0]
+    fresh.set_epoch(2)
+    assert order(loaders[0]) == order(fresh)
+
+
+@pytest.mark.parametrize(("used", "left"), [(0, 7), (1, 5), (3, 2), (4, 0)])
+def test_only_a_tail_of_fewer_samples_than_ranks_is_left_out(used, left):
+    (old,) = all_ranks(np.arange(21), 1, batch_size=5, seed=0)
+    list(itertools.islice(old, used))
+    for loader in all_ranks(np.arange(21), 3, old.state_dict(), batch_size=1, seed=0):
+        assert list(map(len, loader)) == [1] * left
+
+
+@pytest.mark.parametrize("ran_out", [False, True])
+def test_an_epoch_that_has_ended_stays_so_on_other_ranks(ran_out):
+    options = {"seed": 0, "drop_last": True}
+    old = all_ranks(np.arange(29), 3, batch_size=5, **options)[0]
+    list(itertools.islice(old, len(old) + ran_out))
+    (new,) = all_ranks(np.arange(29), 1, old.state_dict(), batch_size=2, **options)
+    fresh = ShuffledBatches(np.arange(29), 2, **options)
+    fresh.set_epoch(2)
+    assert ran_out or list(new) == []
+    assert order(new) == order(fresh)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"shuffle": False}, {"mask": np.arange(30) > 0}])
+def test_another_order_gets_a_warning_but_not_between_epochs(change):
+    options = {"batch_size": 2, "seed": 0}
+    old = all_ranks(np.arange(30), 3, **options)[0]
+    all_ranks(np.arange(30), 2, old.state_dict(), **options | change)
+    next(iter(old))
+    between = all_ranks(np.arange(30), 1, old.state_dict(), **options)[0]
+    for state in old.state_dict(), between.state_dict():
+        with pytest.warns(RuntimeWarning, match="another seed, shuffle, mask or data"):
+            all_ranks(np.arange(30), 2, state, **options | change)
 
 
 def test_a_checkpoint_resumes_it_without_reading_the_used_buffers(tmp_path):
