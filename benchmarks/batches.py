@@ -48,6 +48,24 @@ def per_sample(path, batches):
         return (time.perf_counter() - start) / count
 
 
+def resuming(path):
+    def first_batch(ranks):
+        with h5py.File(path) as file:
+            loader = ShuffledBatches(file["x"], BATCH, seed=0, memory=SMALL, world_size=ranks)
+            start = time.perf_counter()
+            loader.load_state_dict(state)
+            batches = iter(loader)
+            next(batches)
+            return time.perf_counter() - start
+
+    with h5py.File(path) as file:
+        old = ShuffledBatches(file["x"], BATCH, seed=0, memory=SMALL, world_size=8)
+        sum(map(len, itertools.islice(old, len(old) // 2)))
+        state = old.state_dict()
+    runs = {f"on {ranks} ranks": functools.partial(first_batch, ranks) for ranks in (8, 6)}
+    report("The first batch after half an epoch on 8 ranks", race(runs), 1, "1", "s")
+
+
 def entropy(batches):
     shares = [np.unique(labels, return_counts=True)[1] / len(labels) for labels in batches]
     return np.mean([-(share * np.log2(share)).sum() for share in shares])
@@ -72,6 +90,7 @@ def main(folder):
         report(title, race(runs, rounds=7), 1, "1 worker takes 1.5 times as long")
 
     tenfold = store(folder / "tenfold.h5", 10, **GZIP)
+    resuming(tenfold)
     print("\nTen sorted classes in gzip chunks, in 32 MiB\n  goal: 3.15 bits a batch; 32 MB")
     idle = peak_megabytes(__file__, path, "idle")
     for each in path, tenfold:

@@ -1,6 +1,7 @@
-"""`map_chunks` on several threads, beside one whole read, dask and tensorstore's own reads."""
+"""`map_chunks` beside a plain loop, one whole read, dask and tensorstore's own reads."""
 
 import functools
+import sys
 import tempfile
 import time
 from collections import deque
@@ -39,17 +40,47 @@ def on(path, function):
     return run
 
 
-def with_dask(fn, data):
+def with_dask(fn, data, tile=TILES[:2]):
     """A fit needs whole rows, so each of dask's chunks is a column of the storage's."""
     import dask.array
 
-    lazy = dask.array.from_array(data, chunks=(*TILES[:2], -1))
+    lazy = dask.array.from_array(data, chunks=(*tile, -1))
     maps = lazy.map_blocks(fn, drop_axis=2, dtype="f4")
     return maps.compute(scheduler="threads", num_workers=2)
 
 
 def ours(fn, workers):
     return functools.partial(map_chunks, fn, workers=workers)
+
+
+def memmap(folder):
+    def loop(data, take):
+        result = np.empty(data.shape[:2], data.dtype)
+        for line in range(len(data)):
+            result[line] = take(data[line]).max(1)
+
+    runs = {
+        "a loop over the first axis": functools.partial(loop, take=np.asanyarray),
+        "trainkit, 1 worker": ours(lambda rows: rows.max(1), 1),
+        "the loop, with a copy as fn gets": functools.partial(loop, take=np.array),
+    }
+    values = np.random.default_rng(0).random(102_400_000, "f4")
+    for shape in (100, 1000, 1024), (1000, 100, 1024), (50, 500, 4096), (400, 4000, 64):
+        path = store(folder / "memmap.npy", values.reshape(shape))
+        times = race({key: on(path, run) for key, run in runs.items()})
+        report(f"A memmap of {shape} float32: row maxima", times, 1, "1.25", "s")
+
+
+def shards(folder):
+    import zarr
+
+    path = folder / "shards.zarr"
+    values = np.random.default_rng(1).poisson(5, (128, 192, 1024)).astype("f4")
+    zarr.create_array(path, data=values, chunks=(8, 8, 1024), shards=(32, 64, 1024))
+    runs = {"dask, 2 threads": functools.partial(with_dask, sums, tile=(32, 64))}
+    runs |= {"trainkit, 2 workers": ours(sums, 2), "trainkit, 1 worker": ours(sums, 1)}
+    times = race({key: on(path, run) for key, run in runs.items()}, 9)
+    report("zarr in shards: row sums", times, 1, "1 with 2 workers", "s")
 
 
 def tiles(folder):
@@ -65,10 +96,9 @@ def tiles(folder):
         runs |= {"trainkit, 2 workers": ours(fn, 2), "trainkit, 1 worker": ours(fn, 1)}
         times = race({key: on(path, run) for key, run in runs.items()}, 9)
         report(f"gzip {name} tiles: heavy", times, 1, f"{goal} with 2 workers", "s")
-    return path
 
 
-def with_tensorstore(path):
+def with_tensorstore(folder):
     import tensorstore
 
     def pipelined():
@@ -81,6 +111,7 @@ def with_tensorstore(path):
                 box, future = coming.popleft()
                 result[box] = sums(future.result())
 
+    path = store(folder / "tensorstore.zarr", counts(), TILES)
     data = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{path}"}).result()
     runs = {"its own reads, 8 ahead": pipelined}
     runs |= {f"trainkit, workers={n}": functools.partial(ours(sums, n), data) for n in (2, 1)}
@@ -93,13 +124,14 @@ class Far:
     shape = 2**16, 512
     chunks = 256, 512
     dtype = np.dtype("f4")
+    thread_safe = True
 
     def __getitem__(self, index):
         time.sleep(0.02)
         return np.broadcast_to(np.float32(1), self.shape)[index].copy()
 
 
-def far():
+def far(folder):
     def batches(data, workers):
         return sum(map(len, ShuffledBatches(data, 128, memory=(128, "MiB"), workers=workers)))
 
@@ -109,6 +141,7 @@ def far():
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (memmap, shards, tiles, with_tensorstore, far)}
     with tempfile.TemporaryDirectory() as folder:
-        with_tensorstore(tiles(Path(folder)))
-    far()
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(folder))

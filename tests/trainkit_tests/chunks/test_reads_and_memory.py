@@ -76,6 +76,14 @@ def test_dasks_chunks_and_zarrs_shards_are_understood():
     assert data.calls == 4
 
 
+@pytest.mark.parametrize(("memory", "calls"), [(256 * MB, 2), (16 * MB, 8)])
+def test_map_chunks_reads_a_shard_in_one_call_if_several_fit(memory, calls):
+    data = Counted(np.zeros((32, 64, 512)), (8, 8, 512))
+    data.shards = 32, 32, 512
+    map_chunks(lambda block: block[:, 0], data, memory=memory)
+    assert (data.calls, set(data.reads.values())) == (calls, {1})
+
+
 def test_on_contiguous_storage_a_dense_mask_takes_few_calls_and_a_sparse_one_few_bytes():
     data = Counted(np.zeros((40, 100, 256)))
     rows(MaskedView(data, HALF))
