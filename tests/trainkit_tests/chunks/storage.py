@@ -16,6 +16,7 @@ from trainkit_chunks import Concatenated
 KINDS = ["ndarray", "memmap", "tensor", "contiguous", "gzip", "virtual", "zarr"]
 KINDS += ["netcdf", "tensorstore", "xarray", "files"]
 LAZY_KINDS = ["lazy xarray", "dask"]
+UNKNOWN_KINDS = ["fits", "nifti", "h5netcdf", "mfdataset"]  # We have no adapter for them.
 
 
 @contextlib.contextmanager
@@ -25,8 +26,11 @@ def stored(kind, values, chunks=None):
         if kind == "ndarray":
             yield values.copy()
         elif kind == "memmap":
-            np.save(path, values)
-            yield np.load(path.with_suffix(".npy"), mmap_mode="r+")
+            # Outside the folder: Windows cannot delete a file that a test still has mapped.
+            with tempfile.TemporaryFile() as file:
+                data = np.memmap(file, values.dtype, "w+", shape=values.shape)
+                data[...] = values
+                yield data
         elif kind == "tensor":
             yield pytest.importorskip("torch").tensor(values)
         elif kind == "zarr":
@@ -44,6 +48,28 @@ def stored(kind, values, chunks=None):
             yield library("dask.array").from_array(values.copy(), chunks or -1)
         elif kind == "tensorstore":
             yield tensorstore(path, values, chunks)
+        elif kind == "fits":
+            fits = library("astropy.io.fits")
+            fits.writeto(path, values)
+            with fits.open(path, memmap=False) as file:
+                yield file[0].section
+        elif kind == "nifti":  # It stores integers, and its slices are floats.
+            nibabel = library("nibabel")
+            image = nibabel.Nifti1Image((values * 4 - 10).astype("i2"), np.eye(4))
+            image.header.set_slope_inter(0.25, 2.5)
+            yield nibabel.Nifti1Image.from_bytes(image.to_bytes()).dataobj
+        elif kind == "h5netcdf":
+            netcdf(path, values, chunks).close()
+            with library("h5netcdf").File(path, "r+") as file:
+                yield file["x"]
+        elif kind == "mfdataset":
+            parts = np.array_split(values, min(len(values), 3))
+            paths = [f"{path}{number}" for number in range(len(parts))]
+            for name, part in zip(paths, parts):
+                sizes = chunks and np.minimum(chunks, part.shape).tolist()
+                netcdf(name, part, sizes, form="NETCDF4_CLASSIC").close()
+            with contextlib.closing(library("netCDF4").MFDataset(paths, aggdim="d0")) as file:
+                yield file.variables["x"]
         elif kind == "files":
             with contextlib.ExitStack() as stack:
                 parts = [part for part in np.split(values, [len(values) // 3, -1]) if len(part)]
@@ -71,9 +97,9 @@ def library(name):
         return pytest.importorskip(name)
 
 
-def netcdf(path, values, chunks=None, dtype=None, fill_value=None, **attributes):
+def netcdf(path, values, chunks=None, dtype=None, fill_value=None, form="NETCDF4", **attributes):
     """Return an open file, with the variable `x`."""
-    file = library("netCDF4").Dataset(path, "w")
+    file = library("netCDF4").Dataset(path, "w", format=form)
     axes = [file.createDimension(f"d{axis}", size).name for axis, size in enumerate(values.shape)]
     options = {"chunksizes": chunks, "zlib": bool(chunks), "fill_value": fill_value}
     variable = file.createVariable("x", dtype or values.dtype, axes, **options)
@@ -102,6 +128,8 @@ def contents(data):
 
 class Counted:
     """Passes slices on to `data`, and counts for each storage chunk the calls that touch it."""
+
+    thread_safe = True
 
     def __init__(self, data, chunks=None):
         self.data, self.shape, self.dtype = data, data.shape, data.dtype
@@ -136,6 +164,7 @@ class Zeros:
     """Of any size. Like storage on disk, it makes a new array for each read."""
 
     dtype = np.dtype("f4")
+    thread_safe = True
 
     def __init__(self, shape, chunks):
         self.shape, self.chunks = shape, chunks

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from trainkit_chunks import Concatenated, MaskedView, ShuffledBatches, map_chunks
 
-from .storage import KINDS, LAZY_KINDS, Counted, contents, ramp, stored
+from .storage import KINDS, LAZY_KINDS, UNKNOWN_KINDS, Counted, contents, ramp, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
 
@@ -59,9 +59,9 @@ def view_of(data, case, **options):
     return MaskedView(data, case.mask, mcaAxis=case.axis, mcaSlice=case.part, **options)
 
 
-def check_reading(data, case):
+def check_reading(data, case, **options):
     by_row = np.moveaxis(case.values, case.axis, -1)[..., case.part]
-    view, seen = view_of(data, case), np.zeros(case.selected.shape, int)
+    view, seen = view_of(data, case, **options), np.zeros(case.selected.shape, int)
     blocks = list(view.items("select"))
     for ((index, shape), block), ((whole, whole_shape), _) in zip(blocks, view.items()):
         assert 0 < len(block) <= case.rows
@@ -142,6 +142,20 @@ def test_lazy_arrays_are_read_as_numpy_does(kind, case):
         assert np.array_equal(next(iter(ShuffledBatches(data, 9, shuffle=False))), case.values)
 
 
+@pytest.mark.parametrize("kind", UNKNOWN_KINDS)
+@quick(12)
+@given(case=cases())
+def test_so_are_arrays_of_libraries_that_we_do_not_know(kind, case):
+    case.rows, case.memory = max(case.rows, 8), max(case.memory, 1000)
+    with stored(kind, case.values, case.chunks) as data:
+        check_reading(data, case, dtype="f8")
+        options = {"axis": case.axis, "mask": case.mask, "memory": case.memory, "dtype": "f8"}
+        sums = map_chunks(lambda block: block.sum(1), data, workers=4, **options)
+        assert np.array_equal(sums, case.values.sum(case.axis) * case.selected)
+        batches = ShuffledBatches(data, 2, shuffle=False, memory=case.memory, workers=4)
+        assert np.array_equal(np.concatenate(list(batches)), case.values)
+
+
 @quick(120)
 @given(cases())
 def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
@@ -195,8 +209,9 @@ def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
     out = {name: chunked(np.zeros_like(values)) for name, values in expected.items()}
     earlier = {name: set() for name in out}
     for rank in range(ranks):
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
             warnings.simplefilter("always")
+            patch.setattr("trainkit_chunks._Array.is_shareable", lambda array: True)  # `Counted`.
             assert map_chunks(fn, data, out, rank=rank, world_size=ranks, **options) is out
         for name, array in out.items():
             if array.chunks:

@@ -1,5 +1,6 @@
 """What netCDF4, xarray, dask, tensorstore and scipy do in their own way."""
 
+import sys
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from trainkit_chunks import Concatenated, FullView, MaskedView, ShuffledBatches, map_chunks
 
+from .. import run_python
 from .storage import LAZY_KINDS, Counted, library, netcdf, ramp, rows, stored, tensorstore
 
 GAPS = np.ma.masked_equal([[1, 0, 3], [4, 5, 6], [0, 8, 9]], 0)
@@ -126,6 +128,43 @@ def test_netcdf_is_read_by_the_caller_alone_and_its_texts_whole(path):
         for x, texts in ShuffledBatches((file["x"], names), 50, memory=16_000, workers=4):
             assert threading.active_count() == before
             assert texts.tolist() == [f"name {value // 2:.0f}" for value in x[:, 0]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the memory from /proc")
+def test_the_chunk_caches_of_concatenated_netcdf_files_do_not_add_up(tmp_path):
+    netcdf(tmp_path / "0", np.zeros((64, 8192)), (8, 8192)).close()  # 4 MiB.
+    for number in range(1, 12):
+        (tmp_path / str(number)).write_bytes((tmp_path / "0").read_bytes())
+    script = """
+import netCDF4, trainkit_chunks as kit
+def peak():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+files = [netCDF4.Dataset(str(number)) for number in range(12)]
+settings = files[0]["x"].get_var_chunk_cache()
+for count in 2, 12:
+    before = peak()
+    kit.map_chunks(lambda block: block[:, 0], kit.Concatenated(f["x"] for f in files[:count]))
+assert files[0]["x"].get_var_chunk_cache() == settings
+print(peak() - before)
+"""
+    assert int(run_python("-c", script, cwd=tmp_path)) < 10 * 2**10  # In kB.
+
+
+@pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_concatenated_netcdf_files_are_read_and_written(form, tmp_path):
+    chunks = (2, 2) if form == "NETCDF4" else None
+    one, two = (netcdf(tmp_path / name, ramp(4, 2), chunks, form=form) for name in "12")
+    with one, two:
+        data = Concatenated([one["x"], two["x"]])
+        map_chunks(np.negative, data, data)
+        assert np.array_equal(data[:], -np.tile(ramp(4, 2), (2, 1)))
+
+
+def test_scaled_integers_of_nibabel_are_not_cut_short():
+    with stored("nifti", ramp(3, 2) / 4) as data:
+        with pytest.raises(ValueError, match=r"gave 0\.25, which int16 cannot hold.*dtype='f8'"):
+            map_chunks(np.copy, data)
+        assert np.array_equal(map_chunks(np.copy, data, dtype="f8"), ramp(3, 2) / 4)
 
 
 @pytest.mark.parametrize("kind", LAZY_KINDS)

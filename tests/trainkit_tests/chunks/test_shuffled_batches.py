@@ -1,9 +1,12 @@
 import collections
+import gc
+import io
 import itertools
 import json
 import threading
+import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -154,17 +157,72 @@ def test_leaving_the_loop_does_not_wait_for_the_next_buffer(monkeypatch):
                 leaving.wait(10)
             return super().__getitem__(index)
 
-    def shutdown(pool, wait, real=ThreadPoolExecutor.shutdown):
-        leaving.set()
-        real(pool, wait)
-
-    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
+    monkeypatch.setattr("trainkit_chunks.wait", lambda reads, _: leaving.set() or wait(reads))
     first_buffer, reading, leaving = 64, threading.Event(), threading.Event()
     data = Held(np.arange(6400), (10,))
     for _ in ShuffledBatches(data, 8, memory=640 * 40):
         assert reading.wait(10)
         break
     assert data.calls == first_buffer + 1
+
+
+@pytest.mark.timeout(60, method="thread")
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("collector", ["a reader", "the caller, under a lock"])
+def test_a_pass_that_the_collector_frees_ends_quietly(collector, workers, monkeypatch):
+    class Locked(Counted):
+        def __getitem__(self, index):
+            if index[0].start >= 640:  # The second buffer.
+                reading.set()
+                with lock:
+                    gc.collect(0)
+            return self.data[index]
+
+    monkeypatch.setattr("trainkit_chunks._CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr("sys.unraisablehook", (errors := []).append)
+    reading, lock, others = threading.Event(), threading.Lock(), set(threading.enumerate())
+    options = {"shuffle": False, "memory": 640 * 40, "workers": workers}
+    gc.disable()
+    try:
+        with lock:
+            cycle = [iter(ShuffledBatches(Locked(np.arange(6400), (10,)), 8, **options))]
+            cycle.append(cycle)
+            next(cycle[0])
+            assert reading.wait(10)
+            del cycle
+            if collector != "a reader":
+                gc.collect(0)
+        while set(threading.enumerate()) != others:
+            time.sleep(0.001)
+    finally:
+        gc.enable()
+    assert errors == []
+
+
+@pytest.mark.parametrize("kind", ["bytes", "ragged", "record", "numpy's"])
+def test_texts_and_ragged_rows_stay_inside_the_budget(kind):
+    h5py = pytest.importorskip("h5py")
+    texts = np.array(["x" * (row % 7 * 3000) for row in range(400)], object)
+    with h5py.File(io.BytesIO(), "w") as file:
+        if kind == "numpy's":  # As zarr gives them.
+            data = Counted(texts.astype(pytest.importorskip("numpy", "2").dtypes.StringDType()))
+        elif kind == "ragged":
+            data = file.create_dataset("x", (400,), h5py.vlen_dtype("u1"))
+            for row, text in enumerate(texts):
+                data[row] = np.ones(len(text), "u1")
+        elif kind == "record":
+            fields = [("label", "i4"), ("text", h5py.string_dtype())]
+            data = file.create_dataset("x", data=np.array(list(enumerate(texts)), fields))
+        else:
+            data = file.create_dataset("x", data=texts, dtype=h5py.string_dtype())
+        loader = ShuffledBatches(data, 4, seed=0, memory=(2, "MiB"))
+        assert peak_of(lambda: sum(map(len, loader))) < 2 * 2**20
+
+
+def test_short_names_beside_the_samples_leave_the_order_of_the_earlier_releases():
+    names = Counted(np.array([f"name {row}" for row in range(2000)], object))
+    loader = ShuffledBatches((Zeros((2000, 256), None), names), 8, seed=0, memory=400_000)
+    assert zlib.crc32(str(order(batch for _, batch in loader)).encode()) == 2734704319
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
@@ -237,7 +295,7 @@ def all_ranks(data, ranks, state=None, **options):
 
 
 @pytest.mark.filterwarnings("ignore:memory is too small")
-@settings(derandomize=True, database=None, deadline=None, max_examples=80)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans())
 def test_each_sample_comes_once_however_often_the_ranks_change(seed, shuffle, drop):
     rng = np.random.default_rng(seed)

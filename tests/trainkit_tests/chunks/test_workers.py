@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from trainkit_chunks import map_chunks
+from trainkit_chunks import Concatenated, ShuffledBatches, map_chunks
 
 from .. import child_environment
 from .storage import Counted, Zeros, library, peak_of, ramp, stored, tensorstore
@@ -40,9 +40,15 @@ def test_so_does_a_process_pool_which_stays_open():
 
 
 def test_so_does_a_dask_cluster():
+    def draw(block):
+        return np.random.default_rng().random(len(block))
+
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with library("distributed").Client(host="127.0.0.1", **options) as client:
-        assert np.array_equal(running_sums(workers=client.get_executor()), running_sums())
+        executor = client.get_executor(pure=False)
+        assert np.array_equal(running_sums(workers=executor), running_sums())
+        noise = map_chunks(draw, np.zeros((4, 2**17)), workers=executor)  # Four equal blocks.
+        assert len(set(noise)) == 4
 
 
 def test_threads_read_and_call_at_the_same_time():
@@ -60,6 +66,40 @@ def test_threads_read_and_call_at_the_same_time():
     map_chunks(np.copy, Meeting(np.zeros((16, 2**17)), (1, 2**17)), workers=4)
     map_chunks(lambda block: meet("call") or block, np.zeros((16, 2**17)), workers=4)
     assert len(seen) == 8
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Concatenated([data])])
+def test_only_the_caller_reads_an_unknown_array_and_fn_still_runs_on_all_workers(wrap):
+    class Unknown:
+        shape, dtype, chunks = (16, 2**17), np.dtype("f8"), (1, 2**17)
+
+        def __getitem__(self, index):
+            readers.add(threading.get_ident())
+            return np.broadcast_to(0.0, self.shape)[index]
+
+    def meet(block):
+        barrier.wait()
+        return block[:, 0]
+
+    readers, barrier = set(), threading.Barrier(4, timeout=20)
+    map_chunks(meet, wrap(Unknown()), workers=4)
+    list(ShuffledBatches(wrap(Unknown()), 2, shuffle=False, memory=(16, "MiB"), workers=4))
+    assert readers == {threading.get_ident()}
+
+
+UNSAFE = ["netcdf", "lazy xarray", "no encoding", "fits", "nifti", "h5netcdf", "mfdataset"]
+SAFE = ["ndarray", "tensor", "gzip", "zarr", "tensorstore", "dask", "files"]
+
+
+@pytest.mark.parametrize("kind", UNSAFE + SAFE)
+def test_threads_read_the_libraries_that_are_known_to_be_safe(kind):
+    with stored(kind.replace("no encoding", "lazy xarray"), ramp(8, 2), (1, 2)) as data:
+        data = data.drop_encoding() if kind == "no encoding" else data
+        batches = iter(ShuffledBatches(data, 1, shuffle=False, memory=200))
+        others = set(threading.enumerate())
+        next(batches)
+        assert bool(set(threading.enumerate()) - others) == (kind in SAFE)
+        batches.close()
 
 
 def test_an_executor_is_given_no_more_than_the_memory_holds():
@@ -140,9 +180,21 @@ def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_t
         map_chunks(pytest.fail, ramp(59, 50, 1), out[1:], world_size=3)
 
 
-@pytest.mark.parametrize("kind", ["none", "ndarray", "tensor", "gzip", "zarr", "netcdf", "files"])
+@pytest.mark.parametrize(
+    "kind", ["none", "ndarray", "tensor", "gzip", "zarr", "netcdf", "files", "h5netcdf"]
+)
 def test_an_out_that_processes_cannot_share_is_refused(kind):
     with stored(kind.replace("none", "ndarray"), ramp(4, 2), (2, 2)) as out:
         arguments = pytest.fail, ramp(4, 2), None if kind == "none" else out
         with pytest.raises(ValueError, match="world_size=2, out must be storage that several"):
             map_chunks(*arguments, world_size=2)
+
+
+def test_so_is_a_wrapper_and_a_store_of_zarr_that_is_not_known_to_be_on_disk(tmp_path):
+    zarr, _ = pytest.importorskip("zarr", "3"), library("fsspec")
+    on_disk = zarr.create_array(tmp_path / "out", data=ramp(4, 2))
+    unknown = zarr.open_array(zarr.storage.WrapperStore(on_disk.store), mode="r+")
+    in_memory = zarr.create_array(f"memory://{tmp_path.name}", data=ramp(4, 2))
+    for out in Counted(on_disk), unknown, in_memory:
+        with pytest.raises(ValueError, match="out must be storage that several"):
+            map_chunks(pytest.fail, ramp(4, 2), out, world_size=2)
