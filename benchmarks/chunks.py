@@ -16,13 +16,11 @@ import trainkit_chunks
 
 SHAPE, TILES, BLOCK = (100, 200, 1024), (20, 20, 128), (1, "MB")
 GZIP = {"compression": "gzip", "compression_opts": 1}
-rng = np.random.default_rng(0)
-HALF, SPARSE = (rng.random(SHAPE[:2]) < share for share in (0.5, 0.01))
-COMPACT = np.pad(np.ones((20, 20), bool), [(30, 50), (50, 130)])
+HALF = np.random.default_rng(0).random(SHAPE[:2]) < 0.5
 
 
-def counts():
-    return np.random.default_rng(1).poisson(5, SHAPE).astype(np.float32)
+def counts(shape=SHAPE):
+    return np.random.default_rng(1).poisson(5, shape).astype(np.float32)
 
 
 # The work is a sum of each row. To write, it is to turn each count c into 100 - c.
@@ -160,14 +158,27 @@ def hard_layouts(folder):
 
 
 def easy_layouts(folder):
+    in_memory = {"ndarray.npy": None, "memmap.npy": None}
+    on_disk = {"contiguous.h5": None, "aligned.h5": (1, *SHAPE[1:])}
+    where_pymca_is_fast(folder, SHAPE, in_memory | on_disk)
+    for shape in (500, 640, 64), (1000, 1280, 16), (25, 50, 16384):
+        where_pymca_is_fast(folder, shape, in_memory)
+
+
+def where_pymca_is_fast(folder, shape, layouts):
     from PyMca5.PyMcaCore import McaStackView
 
-    masks = {"all": None, "50%": HALF, "sparse": SPARSE, "compact": COMPACT}
-    print("\nWhere PyMca is fast: our time over its time\n  goal: at most 1")
+    rng = np.random.default_rng(0)
+    half, sparse = (rng.random(shape[:2]) < share for share in (0.5, 0.01))
+    compact = np.zeros(shape[:2], bool)
+    compact[shape[0] * 3 // 10 : shape[0] // 2, shape[1] // 4 : shape[1] * 7 // 20] = True
+    masks = {"all": None, "50%": half, "sparse": sparse, "compact": compact}
+    values = counts(shape)
+    print(f"\nWhere PyMca is fast, on {shape}: our time over its time\n  goal: at most 1")
     print(f"  {'':<28}", *(f"{name:>8}" for name in masks))
-    layouts = {"ndarray.npy": None, "memmap.npy": None, "contiguous.h5": None}
-    for name, chunks in {**layouts, "aligned.h5": (1, *SHAPE[1:])}.items():
-        path = store(folder / name, counts(), chunks)
+    loaded.cache_clear()
+    for name, chunks in layouts.items():
+        path = store(folder / name, values, chunks)
         for writes in False, True:
             ratios = []
             for mask in masks.values():
