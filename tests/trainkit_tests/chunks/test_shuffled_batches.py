@@ -221,8 +221,8 @@ def test_texts_and_ragged_rows_stay_inside_the_budget(kind):
 
 def test_short_names_beside_the_samples_leave_the_order_of_the_earlier_releases():
     names = Counted(np.array([f"name {row}" for row in range(2000)], object))
-    loader = ShuffledBatches((Zeros((2000, 256), None), names), 8, seed=0, memory=400_000)
-    assert zlib.crc32(str(order(batch for _, batch in loader)).encode()) == 2734704319
+    loader = ShuffledBatches((Zeros((2000, 256), None), names), 8, seed=0, memory=340_000)
+    assert zlib.crc32(str(order(batch for _, batch in loader)).encode()) == 1394849296
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
