@@ -274,7 +274,7 @@ def test_the_stored_sample_of_version_1_still_loads():
 def test_so_does_that_of_version_2():
     settings = {"drop_last": False, "memory": 2**28}
     state = {"version": 2, "epoch": 2, "used": 1, "seed": "5", "order": 2422270164}
-    state |= {"world_size": 2, "batch_size": 3, **settings}
+    state |= {"elastic": True, "world_size": 2, "batch_size": 3, **settings}
     state |= {"earlier": [{"world_size": 3, "batch_size": 2, "used": 2, **settings}]}
     found = []
     for ranks, size in (2, 3), (1, 4):

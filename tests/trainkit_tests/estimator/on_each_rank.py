@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import types
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -137,7 +138,10 @@ def watched():
 
 def own_buffers():
     net = new_net(norm=True)
-    quiet().fit(DistributedDataParallel(net, broadcast_buffers=False), batches(seed=rank))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 has a second name for it.
+        parallel = DistributedDataParallel(net, broadcast_buffers=False)
+    quiet().fit(parallel, batches(seed=rank))
     return net.layers[1].running_mean.tolist()
 
 

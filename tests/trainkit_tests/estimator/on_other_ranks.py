@@ -49,7 +49,7 @@ def draw(seed):
         "loop": rng.choice(["trainer", "epochs", "steps"] if is_alike else ["trainer", "epochs"]),
         "is_alike": is_alike,
         "size": 48 if is_alike else rng.choice([48, 53, 61]),
-        "batch sizes": [6 // ranks if is_alike else rng.choice([2, 3, 4]) for ranks in STAGES],
+        "batch sizes": {n: 6 // n if is_alike else rng.choice([2, 3, 4]) for n in (1, 2, 3)},
         "steps": [rng.choice([0, 1, 2, 3]) for _ in STAGES[1:]],  # That each killed stage takes.
     }
 
@@ -170,7 +170,7 @@ if __name__ == "__main__":
         program = draw(seed)
         if program["loader"] != "chunks" or importlib.util.find_spec("trainkit_chunks"):
             most = [*program["steps"], None][stage]
-            settings = folder / f"{seed}.pt", program["batch sizes"][stage], most, rank, ranks
+            settings = folder / f"{seed}.pt", program["batch sizes"][ranks], most, rank, ranks
             results[seed] = noting(run, program, *settings)
     results["same batch"] = noting(scheduled, folder / "same.pt", 6 // ranks, 1)
     results["accumulated"] = noting(scheduled, folder / "accumulated.pt", 1, 6 // ranks)

@@ -127,6 +127,8 @@ def test_the_rng_of_any_parts_device_is_saved(lazy, path, monkeypatch):
     stand_in = {"get_rng_state": lambda device: rng.get_state(), "manual_seed": rng.manual_seed}
     monkeypatch.setitem(Checkpoint.__init__.__globals__, "_ACCELERATORS", ("lazy",))
     monkeypatch.setattr(torch, "lazy", type("Backend", (), stand_in), raising=False)
-    monkeypatch.setattr(torch.Tensor, "data_ptr", id)  # A lazy tensor has no address.
+    monkeypatch.setattr(
+        torch.Tensor, "data_ptr", lambda self: id(self)
+    )  # A lazy tensor has no address.
     Checkpoint(path, {"notes": {"mean": torch.ones(1, device=lazy)}}).save()
     assert "lazy" in torch.load(path, weights_only=True)["ranks"][0]["batches"]["rng"]

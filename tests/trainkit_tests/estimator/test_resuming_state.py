@@ -240,11 +240,11 @@ class Halving:
     """A scheduler with no state_dict."""
 
     def __init__(self, optimizer):
-        self.group, self.steps = optimizer.param_groups[0], 0
+        self.optimizer, self.steps = optimizer, 0
 
     def step(self):
         self.steps += 1
-        self.group["lr"] /= 2 if self.steps % 4 == 0 else 1
+        self.optimizer.param_groups[0]["lr"] /= 2 if self.steps % 4 == 0 else 1
 
 
 class WarmUp(lr_scheduler.LRScheduler):
