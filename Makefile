@@ -4,16 +4,32 @@ CONDA ?= micromamba
 export PYTHONPATH := $(CURDIR):$(CURDIR)/examples
 PYTEST = -m pytest -m "not slow" -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
-.PHONY: demo test peers lint floors bench accuracy
+.PHONY: demo test lazy gpu peers lint floors bench accuracy
 
 # The tests run side by side, where torch's threads would wait for each other.
-test floors: export OMP_NUM_THREADS = 1
+test lazy gpu floors: export OMP_NUM_THREADS = 1
 
 demo: .venv-demo/stamp
 	.venv-demo/bin/python examples/forecast.py $(ARGS)
 
 test: .venv/stamp
 	.venv/bin/python $(PYTEST)
+
+# The ordinary tests that take their device from TRAINKIT_DEVICE.
+on_device = $(foreach name,$(1),tests/trainkit_tests/estimator/test_$(name).py)
+QUICK = batches estimators guesses
+
+lazy: .venv/stamp
+	TRAINKIT_DEVICE=lazy .venv/bin/python -m pytest $(call on_device,$(QUICK))
+
+# With the torch that PYTHON has. Tests whose other libraries are absent are skipped.
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch finds no GPU'"
+	$(PYTHON) -c "import hypothesis, pytest_timeout, tqdm" || $(PYTHON) -m pip install hypothesis pytest pytest-timeout tqdm
+	TRAINKIT_DEVICE=cuda $(PYTHON) -m pytest $(call on_device,$(QUICK) trainer step monitoring saving \
+		checkpoints own_loops resuming_state any_program)
+	TRAINKIT_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(shell grep -rl --include='*.py' 'mark\.gpu' tests)
+	$(PYTHON) benchmarks/device.py --device cuda
 
 peers: .venv/stamp
 	.venv/bin/python tests/peers/run_tqdm.py
@@ -37,6 +53,8 @@ bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/batches.py
 	.venv-bench/bin/python benchmarks/estimator.py $(ARGS)
 	.venv-bench/bin/python benchmarks/resuming.py
+	.venv-bench/bin/python benchmarks/ranks.py
+	.venv-bench/bin/python benchmarks/device.py $(ARGS)
 	$(MAKE) accuracy ARGS=
 
 accuracy: .venv/stamp

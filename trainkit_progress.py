@@ -25,8 +25,10 @@ import functools
 import inspect
 import numbers
 import re
+import sys
 import threading
 import time
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -81,6 +83,8 @@ class PauseAwareTqdm(_Tqdm):
             raise ValueError(f"log_interval must be at least 0 seconds, got {log_interval!r}")
         if sync is not None and not callable(sync):
             raise TypeError(f"sync must be a function like torch.cuda.synchronize, got {sync!r}")
+        if sys.stderr is None and kwargs.get("file") is None and len(args) < 4:  # As under pythonw.
+            kwargs["file"] = types.SimpleNamespace(write=len, flush=bool)
         self._log_interval = log_interval
         self._sync = sync
         self._stopwatch = _Stopwatch(time.time)

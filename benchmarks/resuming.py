@@ -139,9 +139,11 @@ def saves(folder):
         return {name: part.state_dict() for name, part in parts.items()}
 
     def bare():
-        with (folder / "bare.pt").open("wb") as file:
+        with (folder / "bare.tmp").open("wb") as file:
             torch.save(states(), file)
+            file.flush()
             os.fsync(file.fileno())
+        os.replace(folder / "bare.tmp", folder / "bare.pt")
 
     def blocked(start_saving, wait):
         start = time.perf_counter()
@@ -153,24 +155,18 @@ def saves(folder):
     def torchs():
         return torch.distributed.checkpoint.async_save(states(), checkpoint_id=folder / "dcp")
 
-    def new_background():
-        (folder / "first.pt").unlink(missing_ok=True)
-        checkpoint = Checkpoint(folder / "first.pt", parts, background=True)
-        return blocked(checkpoint.save, lambda _: list(checkpoint.epochs(0)))
-
     parts = large_parts()
     background = Checkpoint(folder / "background.pt", parts, background=True)
     contenders = {
+        "torch.save, a sync and a rename": bare,
         "trainkit, plain": Checkpoint(folder / "plain.pt", parts).save,
         "trainkit, background": lambda: blocked(
             background.save, lambda _: list(background.epochs(0))
         ),
-        "the same, its first save": new_background,
-        "torch.save and fsync": bare,
         "torch's async_save": lambda: blocked(torchs, lambda future: future.result()),
     }
-    goal = "in the background at most 0.2, and less than torch's"
-    report("A save of 50M parameters and Adam blocks for", race(contenders, 7), 1, goal, "s")
+    goal = "plain at most 1.25; in the background at most 0.2, and less than torch's"
+    report("A save of 50M parameters and Adam blocks for", race(contenders, 11), 1, goal, "s")
     size = (folder / "plain.pt").stat().st_size / 2**20
     extra = [peak_megabytes(__file__, "--peak", kind, folder) for kind in ("plain", "background")]
     print(

@@ -51,16 +51,34 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  platform:
+    name: ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install torch numpy tqdm h5py zarr hypothesis pyte pytest pytest-timeout
+      - name: Test the four files
+        shell: bash
+        run: python -m pytest tests/trainkit_tests/{progress,metrics,chunks,estimator}
+
   # Never for a pull request, whose code may be a fork's. As a pull request can also edit this
   # file, let only main's workflow use the runner: see docs/development.md.
   gpu:
     if: vars.GPU_RUNNER == 'true' && github.event_name != 'pull_request' && github.ref == 'refs/heads/main'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
-    env:
-      TRAINKIT_REQUIRE_GPU: "1"
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - run: make test ARGS="-m gpu"
+      - run: make gpu

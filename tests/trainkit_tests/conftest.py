@@ -22,6 +22,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_cuda():
         give_up = pytest.fail if os.environ.get("TRAINKIT_REQUIRE_GPU") == "1" else pytest.skip
         give_up("needs a CUDA device")
+    if item.get_closest_marker("cpu") and os.environ.get("TRAINKIT_DEVICE", "cpu") != "cpu":
+        pytest.skip("is about the CPU")
 
 
 @pytest.fixture(scope="session")

@@ -30,3 +30,17 @@ def forks(tmp_path_factory):
     forks = Forks(tmp_path_factory.mktemp("forks"), child_environment())
     with forks.server:
         yield forks
+
+
+@pytest.fixture(scope="package", autouse=True)
+def chosen_device(request):
+    """Make the device that TRAINKIT_DEVICE names ready for the ordinary tests."""
+    if os.environ.get("TRAINKIT_DEVICE") != "lazy":
+        yield
+        return
+    request.getfixturevalue("lazy")
+    from torch._lazy import mark_step
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    with register_optimizer_step_post_hook(lambda *_: mark_step()):
+        yield

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from trainkit_estimator import Checkpoint
 
-from .models import new_net
+from .models import DEVICE, new_net
 
 
 class Noisy(Dataset):
@@ -33,7 +33,7 @@ class Noisy(Dataset):
 
 def train(path, loader, *, until=None, epochs=3, steps=None, **options):
     """Return the weights and each step's loss. With `until`, give up in the step after that."""
-    net, losses = new_net(dropout=0.3), []
+    net, losses = new_net(dropout=0.3).to(DEVICE), []
     optimizer = torch.optim.Adam(net.parameters(), 0.05)
     options = {"seed": 0, "every": 1, **options}
     checkpoint = Checkpoint(path, {"net": net, "optimizer": optimizer}, **options)
@@ -43,13 +43,13 @@ def train(path, loader, *, until=None, epochs=3, steps=None, **options):
             if checkpoint.step - 1 == until:
                 raise KeyboardInterrupt
             optimizer.zero_grad()
-            loss = scale * net(x, y).mean()
+            loss = scale * net(x.to(DEVICE), y.to(DEVICE)).mean()
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
         with torch.no_grad():  # Stands for what follows the batches, and may draw too.
-            net.layers[0].bias += 0.01 * torch.rand(())
-    return [weight.tolist() for weight in net.parameters()], losses
+            net.layers[0].bias += 0.01 * torch.rand(()).item()
+    return [weight.cpu().tolist() for weight in net.parameters()], losses
 
 
 def interrupted(path, loader, until, **options):
@@ -61,10 +61,10 @@ def interrupted(path, loader, until, **options):
 def global_seed(seed):
     """Stands for the RNGs that a new process starts with."""
     python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[DEVICE] * (DEVICE.type == "cuda")):
         random.seed(seed)
         np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        torch.manual_seed(seed)
         try:
             yield
         finally:

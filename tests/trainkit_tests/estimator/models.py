@@ -1,6 +1,7 @@
 """Small networks, estimators and data that the estimator's tests share."""
 
 import contextlib
+import os
 import signal
 
 import numpy as np
@@ -16,6 +17,9 @@ from trainkit_estimator import (
     Standardize,
     Trainer,
 )
+
+# The ordinary tests train and predict there. Those with the marker `cpu` are skipped elsewhere.
+DEVICE = torch.device(os.environ.get("TRAINKIT_DEVICE", "cpu"))
 
 
 class Regression(nn.Module):
@@ -126,7 +130,7 @@ def interrupt_at(step):
 
 def quiet(**settings):
     defaults = {"epochs": 2, "batch_size": 4, "num_batches_per_epoch": 5, "seed": 0}
-    return Trainer(**{**defaults, "progress": None, **settings})
+    return Trainer(**{**defaults, "progress": None, "device": DEVICE, **settings})
 
 
 def new_net(**settings):
@@ -180,7 +184,9 @@ def unlabelled(entries):
 
 def same_weights(one, other):
     ours, theirs = one.state_dict(), other.state_dict()
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+    return ours.keys() == theirs.keys() and all(
+        torch.equal(ours[k].cpu(), theirs[k].cpu()) for k in ours
+    )
 
 
 def results(predictor, entries):

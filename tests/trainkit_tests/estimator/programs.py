@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 import trainkit_estimator as kit
 
 from .loops import Noisy, global_seed
-from .models import Hooks, Stream, new_net, quiet
+from .models import DEVICE, Hooks, Stream, new_net, quiet
 
 
 class Killed(BaseException):
@@ -159,7 +159,7 @@ def fit(program, path, length, kill, net):
 def own_loop(program, path, length, kill, net):
     def loss_of(batch):
         x, y = batch.values() if isinstance(batch, dict) else batch
-        return net(x + augmenting.random(), y).mean()
+        return net(x.to(DEVICE) + augmenting.random(), y.to(DEVICE)).mean()
 
     def update(group):
         if checkpoint.step - len(group) < (kill or 0) <= checkpoint.step:
@@ -172,7 +172,11 @@ def own_loop(program, path, length, kill, net):
         notes["total"] += loss.detach()
 
     optimizer = torch.optim.Adam(net.parameters(), 0.05)
-    losses, notes, augmenting = [], {"scale": 1, "total": torch.zeros(())}, random.Random(5)
+    losses, notes, augmenting = (
+        [],
+        {"scale": 1, "total": torch.zeros((), device=DEVICE)},
+        random.Random(5),
+    )
     validation = program["validation"] and LOADERS[program["validation"]](8)
     parts = {"net": net, "optimizer": optimizer, "losses": losses, "notes": notes}
     parts |= {"augmenting": augmenting, "order": getattr(validation, "generator", None)}
@@ -197,7 +201,7 @@ def own_loop(program, path, length, kill, net):
 
 def run(program, path, length, kill, process):
     """Return the weights and the history, or None if it was killed."""
-    net = new_net(dropout=program["dropout"])
+    net = new_net(dropout=program["dropout"], norm=program["size"] == 12).to(DEVICE)
     is_new = path is None or not path.exists()
     with global_seed(0 if is_new else process):
         try:
@@ -206,7 +210,7 @@ def run(program, path, length, kill, process):
             )
         except Killed:
             return None
-    return [weight.tolist() for weight in net.parameters()], history
+    return [weight.cpu().tolist() for weight in net.state_dict().values()], history
 
 
 def outcome(program, runs, path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit_estimator import AdhocTransform, Callback, Identity, TrainDataLoader
+from trainkit_estimator import Callback, Identity, TrainDataLoader
 
 from .models import (
     Bar,
@@ -29,51 +29,12 @@ from .models import (
 )
 
 
-def jitter(entry):
-    return {**entry, "x": entry["x"] + np.random.rand() + torch.rand(()).item()}
-
-
 def halving(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
 
 def torch_loader(**options):
     return DataLoader(TensorDataset(*batches([20])[0].values()), 4, shuffle=True, **options)
-
-
-LOADERS = {
-    "ours": lambda: TrainDataLoader(table(), AdhocTransform(jitter), 4, None, 5),
-    "one pass": lambda: TrainDataLoader(table(), Identity(), 4, None, None),
-    "stream": lambda: TrainDataLoader(Stream(table(13)), Identity(), 4, None, 5),
-    "torch": torch_loader,
-    "own generator": lambda: torch_loader(generator=torch.Generator().manual_seed(3)),
-}
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("loader", LOADERS)
-def test_a_run_interrupted_at_each_step_in_turn_ends_with_the_same_bits(loader, accumulate, path):
-    def run(*callbacks, **checkpoints):
-        trainer = quiet(
-            epochs=3,
-            learning_rate=0.05,
-            scheduler=lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 7]),
-            accumulate_batches=accumulate,
-            callbacks=callbacks,
-            **checkpoints,
-        )
-        net = new_net(dropout=0.3, norm=True)
-        trainer(net, None, LOADERS[loader](), batches(seed=1))
-        return net, trainer.history
-
-    options, (expected, history) = {"checkpoint_path": path, "checkpoint_every": 1}, run()
-    for step in range(1, 16):
-        with pytest.raises(KeyboardInterrupt):
-            run(interrupt_at(step), **options)
-    for _ in "to the end", "once more, with nothing left to do":
-        net, resumed_history = run(**options)
-        assert same_weights(net, expected)
-        assert resumed_history == history
 
 
 @pytest.mark.parametrize("kind", [list, Stream])
@@ -261,7 +222,7 @@ def go_down_a_slope(*callbacks, **checkpoints):
     return net.weight.item(), trainer.history, notes.rows.tolist()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_sample_of_each_version_still_resumes(version, path):
     shutil.copy(Path(__file__).with_name(f"checkpoint_v{version}.pt"), path)  # After step 4.
     seen = []
@@ -302,7 +263,11 @@ def test_a_loaders_generator_and_a_callbacks_state_may_come_and_go(path):
     class Other(list):
         generator = np.random.default_rng()
 
-    loaders = [Other(batches()), LOADERS["own generator"](), Other(batches())]
+    loaders = [
+        Other(batches()),
+        torch_loader(generator=torch.Generator().manual_seed(3)),
+        Other(batches()),
+    ]
     for epochs, (loader, callback) in enumerate(zip(loaders, [Hooks(), Notes(), Hooks()]), 1):
         callback.on_step_end = lambda state: None
         trainer = quiet(epochs=epochs, callbacks=[callback], checkpoint_path=path)

@@ -2,14 +2,17 @@
 
 import dataclasses
 import types
+import weakref
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
 
-from trainkit_estimator import Checkpoint
+from trainkit_estimator import Checkpoint, Trainer
 
 from .models import (
     Hooks,
@@ -144,3 +147,71 @@ def test_what_can_move_itself_does(lazy):
     seen, packed = [], nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
     quiet(device=lazy, compute_loss=compute_loss).evaluate(nn.Linear(1, 1), [(packed,)])
     assert seen == ["lazy", "cpu"]
+
+
+def test_an_updates_batches_go_to_the_device_one_at_a_time(lazy):
+    class Batch:
+        def to(self, device):
+            moved.add(result := Batch())
+            return result
+
+    def compute_loss(net, batch):
+        counts.append(len(moved))
+        return net.weight.sum()
+
+    moved, counts = weakref.WeakSet(), []
+    options = {"compute_loss": compute_loss, "optimizer": plain_sgd, "accumulate_batches": 16}
+    quiet(epochs=1, device=lazy, **options).fit(nn.Linear(1, 1), [Batch()] * 16)
+    assert counts == [1] * 16
+
+
+def test_the_workers_load_a_whole_update_ahead(monkeypatch):
+    def start(loader, real=DataLoader._get_iterator):
+        depths.append(loader.prefetch_factor * loader.num_workers)
+        return real(loader)
+
+    depths, loader = [], DataLoader(batches(), None, num_workers=1)
+    monkeypatch.setattr(DataLoader, "_get_iterator", start)
+    for accumulate in 1, 8:
+        quiet(epochs=1, accumulate_batches=accumulate).fit(new_net(), loader)
+    assert (depths, loader.prefetch_factor) == ([2, 8], 2)
+
+
+def test_the_best_weights_are_kept_on_the_cpu(lazy, monkeypatch):
+    def load(weights):
+        devices.update(weight.device.type for weight in weights.values())
+
+    devices, net = set(), new_net()
+    monkeypatch.setattr(net, "load_state_dict", load)
+    quiet(device=lazy, optimizer=plain_sgd).fit(net, batches(), batches())
+    assert devices == {"cpu"}
+
+
+def test_a_network_on_a_device_is_not_trained_on_the_cpu_in_silence(lazy):
+    with pytest.warns(RuntimeWarning, match="moved to the CPU.*pass device="):
+        Trainer(1, progress=None).fit(net := new_net().to(lazy), batches())
+    assert next(net.parameters()).is_cpu
+    Trainer(1, device="cpu", progress=None).fit(new_net().to(lazy), batches())
+
+
+def test_the_default_bar_waits_for_a_device_only_once_a_second(lazy, monkeypatch):
+    def init(bar, real=tqdm.__init__, **options):
+        real(bar, **options)
+        intervals.append(bar.mininterval)
+
+    intervals = []
+    monkeypatch.setattr(tqdm, "__init__", init)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    for device in "cpu", lazy:
+        quiet(epochs=1, device=device, optimizer=plain_sgd, progress=tqdm).fit(new_net(), batches())
+    assert intervals == [0.1, 1]
+
+
+def test_float64_goes_to_mps_as_float32(monkeypatch):
+    def to(tensor, device):
+        raise LookupError(tensor.dtype, device.type)
+
+    monkeypatch.setattr(nn.Module, "to", lambda net, device: net)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    with pytest.raises(LookupError, match=r"float32, 'mps'"):
+        quiet(device="mps").evaluate(nn.Linear(1, 1), [torch.ones(1, 1, dtype=torch.float64)])

@@ -1,11 +1,17 @@
+import signal
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+
+from trainkit_estimator import Identity, TrainDataLoader
 
 from .models import (
     Hooks,
     RegressionEstimator,
     batches,
+    interrupt_at,
     language_model,
     new_net,
     quiet,
@@ -83,11 +89,87 @@ def test_a_predictor_trained_on_the_gpu_loads_on_the_cpu(dtype, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_run_on_the_gpu_resumes(tmp_path):
-    def run(epochs, **options):
-        net = new_net(dropout=0.3)
-        quiet(epochs=epochs, device="cuda", **options)(net, None, batches(), batches())
-        return net.state_dict()
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"autocast_dtype": torch.float16}, {"checkpoint_in_background": True}],
+    ids="+".join,
+)
+def test_a_run_on_the_gpu_resumes(options, path):
+    def run(*callbacks, **saves):
+        net, seen = new_net(dropout=0.3), []
+        hooks = [Hooks(seen.append), *callbacks]
+        trainer = quiet(epochs=3, device="cuda", callbacks=hooks, **saves, **options)
+        trainer.fit(net, batches(), batches())
+        return [state.step for state in seen], net.state_dict()
 
-    run(2, checkpoint_path=tmp_path / "run.pt")
-    torch.testing.assert_close(run(4, checkpoint_path=tmp_path / "run.pt"), run(4))
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupt_at(8), checkpoint_path=path, checkpoint_every=1)
+    steps, weights = run(checkpoint_path=path)
+    assert steps == list(range(8, 16))
+    torch.testing.assert_close(weights, run(checkpoint_path=path.with_name("alone.pt"))[1])
+
+
+@pytest.mark.gpu
+def test_batches_are_pinned_so_that_their_copies_do_not_wait(monkeypatch):
+    def to(tensor, *arguments, real=torch.Tensor.to, **options):
+        if options.get("non_blocking"):
+            pinned.append(tensor.is_pinned())
+        return real(tensor, *arguments, **options)
+
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    quiet(epochs=1, device="cuda").fit(new_net(), [{k: v.numpy() for k, v in batches()[0].items()}])
+    list(TrainDataLoader(table(), Identity(), 4, "cuda", 1))
+    assert pinned == [True] * 4
+
+
+@pytest.mark.gpu
+def test_an_update_of_many_batches_holds_few_on_the_gpu():
+    def compute_loss(net, batch):
+        peaks.append(torch.cuda.memory_allocated())
+        return net.weight.sum() + batch[0]
+
+    peaks, before, size = [], torch.cuda.memory_allocated(), 2**24
+    trainer = quiet(epochs=1, device="cuda", compute_loss=compute_loss, accumulate_batches=16)
+    trainer.fit(torch.nn.Linear(1, 1), [torch.zeros(size // 4)] * 16)
+    assert size <= max(peaks) - before < 3 * size
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_compiled_network_trains_as_a_plain_one(mode, accumulate):
+    torch._dynamo.reset()
+    plain, compiled = new_net().cuda(), new_net().cuda()
+    trainers = [quiet(device="cuda", accumulate_batches=accumulate) for _ in range(2)]
+    trainers[0].fit(plain, batches([4] * 6), batches())
+    trainers[1].fit(torch.compile(compiled, mode=mode), batches([4] * 6), batches())
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+    assert trainers[1].history == [pytest.approx(row, rel=1e-3) for row in trainers[0].history]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
+def test_over_nccl_two_ranks_train_save_on_sigterm_and_resume(forks, tmp_path):
+    script = Path(__file__).with_name("signalled.py")
+    forks.run(script, tmp_path / "alone", '{"device": "cuda"}', ranks=2)
+    done = forks.attempt(script, tmp_path / "stopped", '{"device": "cuda", "when": 7}', ranks=2)
+    assert (done.returncode, "SIGTERM: saved" in done.stderr) == (-signal.SIGTERM, True)
+    done = forks.attempt(script, tmp_path / "stopped", '{"device": "cuda"}', ranks=2)
+    assert (done.returncode, "epoch 2, step 8" in done.stderr) == (0, True)
+    assert len({file.read_text() for file in tmp_path.glob("*/result *")}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
+def test_over_nccl_an_error_on_one_rank_ends_its_process(forks, tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, torch, trainkit_estimator as kit
+class Fail(kit.Callback):
+    def on_step_end(self, state):
+        assert os.environ["RANK"] == "0"
+kit.Trainer(device="cuda", callbacks=[Fail()]).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
+""")
+    done = forks.attempt(tmp_path / "script.py", ranks=2)
+    assert (done.returncode, "AssertionError" in done.stderr) == (1, True)

@@ -62,7 +62,7 @@ LOSSES = {
     "with its terms": lambda net, x, y: (log_density(guess := net.layers(x), y), guess.std()),
     "with the logits": lambda net, x, y: with_loss(net.layers(x), y)[::-1],
     "with no labels": lambda net, x: log_density(net.layers(x), x).sum(1),
-    "weighted by a matrix": lambda net, x, y: (net.layers(x) - y).square() @ torch.ones(1, 1),
+    "weighted by a matrix": lambda net, x, y: (net.layers(x) - y).square() @ x.new_ones(1, 1),
     "takes kwargs": lambda net, x, y, **kwargs: (net.layers(x) - y) ** 2,
 }
 

@@ -344,12 +344,37 @@ def test_a_state_from_the_end_of_a_pass_starts_the_next():
     assert ids(other) == ids(loader)
 
 
-def test_the_stored_sample_of_the_loaders_state_still_loads():
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"version": 1},
+        {"version": 2, "elastic": True, "taken": 2, "plan": (2, None), "buffer": None},
+    ],
+)
+def test_the_stored_sample_of_the_loaders_state_still_loads(more):
     loader = TrainDataLoader([{"x": x} for x in range(6)], Identity(), 2, None, None)
-    loader.load_state_dict(
-        {"version": 1, "epoch": 1, "used": 1, "epoch_seed": 900450186894289455, "stream_seed": None}
-    )
+    state = {"epoch": 1, "used": 1, "epoch_seed": 900450186894289455, "stream_seed": None}
+    loader.load_state_dict(state | more)
     assert [batch["x"].tolist() for batch in loader] == [[3, 4], [2, 0]]
+
+
+@pytest.mark.parametrize("count", [3, None])
+def test_a_stream_whose_held_back_entries_come_out_otherwise_is_told(count):
+    def new_loader():
+        noise = AdhocTransform(lambda entry: {**entry, "id": np.random.rand() * (entry["id"] == 7)})
+        return TrainDataLoader(Stream(numbered(20)), noise, 2, None, count)
+
+    first, second = new_loader(), new_loader()
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(RuntimeWarning, match="The stream gives other entries"):
+        iter(second)
+
+
+@each_transform
+def test_a_slice_of_a_pandas_series_is_read_by_place(transform):
+    entries = pytest.importorskip("pandas").Series(numbered(14))[10:]
+    assert sorted(ids(TrainDataLoader(entries, transform, 2, None, None))) == [10, 11, 12, 13]
 
 
 @pytest.mark.parametrize(

@@ -122,3 +122,13 @@ def test_num_samples_needs_a_generator_and_a_generator_must_be_an_instance():
         predictor_with(None).predict(SERIES, num_samples=5)
     with pytest.raises(TypeError, match=r"forecast_generator must be an instance .* got <class"):
         predictor_with(Splitter)
+
+
+def test_a_hugging_face_models_output_with_its_cache_is_taken_whole():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 9, "n_positions": 4}
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    batch = dict.fromkeys(["input_ids", "labels"], torch.tensor([[1, 2, 3, 4]]))
+    trainer = quiet(compute_loss=lambda net, batch: net(**batch), learning_rate=0.05)
+    trainer.fit(net, [batch] * 3)
+    assert trainer.history[1]["train_loss"] < trainer.history[0]["train_loss"]

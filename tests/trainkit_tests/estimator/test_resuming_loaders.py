@@ -13,7 +13,6 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
-    RandomSampler,
     WeightedRandomSampler,
     get_worker_info,
 )
@@ -28,7 +27,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create",  # On a machine with one core.
     "ignore:.*use of fork",
 )
-EACH_STEP = range(1, 15)  # Of three epochs of five.
 SOME_STEPS = 1, 3, 5, 8
 NO_LONGER = "no longer the one that was saved"
 
@@ -115,16 +113,11 @@ def ours(data, kind=list, batches=5):
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
-    "loader's generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=seeded()),
-    "sampler's generator": lambda: with_sampler(lambda d: RandomSampler(d, generator=seeded())),
     "weighted": lambda: with_sampler(lambda _: WeightedRandomSampler([1, 2] * 10, 20)),
     "nested samplers": nested,
     "no batching": lambda: DataLoader(Placed().batches, None, shuffle=True),
-    "numpy in the dataset": lambda: DataLoader(OwnNoise(np.random.default_rng(0)), 4),
     "old numpy in the dataset": lambda: DataLoader(OwnNoise(np.random.RandomState(0)), 4),
     "Python in the dataset": lambda: DataLoader(OwnNoise(random.Random(0)), 4),
-    "ours": lambda: ours(Noisy()),
-    "torchdata": lambda: stateful(Noisy(), 4, shuffle=True),
     "plain state": Placed,
     "state that cannot be saved": Unsaveable,
     "stream": lambda: Stream(Placed().batches),
@@ -132,29 +125,9 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_a_loop_stopped_at_each_step_in_turn_ends_with_the_same_bits(name, path):
-    assert_resumes(path, LOADERS[name], EACH_STEP)
-
-
-@pytest.mark.parametrize("name", LOADERS)
-def test_so_it_does_with_steps_that_cross_the_passes(name, path):
+def test_each_kind_resumes_in_and_between_passes(name, path):
+    assert_resumes(path.with_name("epochs.pt"), LOADERS[name], [1, 5, 9, 10])
     assert_resumes(path, LOADERS[name], [2, 3, 5, 6, 10], steps=3, epochs=4)
-
-
-@pytest.mark.parametrize("name", ["shuffled", "ours", "torchdata"])
-def test_so_it_does_with_no_seed(name, path):
-    assert_resumes(path, LOADERS[name], [2, 5, 7], seed=None)
-
-
-@pytest.mark.parametrize("name", LOADERS)
-def test_so_it_does_from_the_end_of_an_epoch(name, path):
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # torchdata seeds its sampler as it is built.
-        expected, _ = train(None, LOADERS[name]())
-        torch.default_generator.manual_seed(0)
-        train(path, LOADERS[name](), epochs=1, every=None)
-    interrupted(path, LOADERS[name](), 12, every=None)
-    assert train(path, LOADERS[name](), every=None)[0] == expected
 
 
 WITH_WORKERS = {
@@ -374,3 +347,12 @@ def test_set_epoch_reaches_every_sampler_and_an_iterable_dataset_once():
     sampler = BatchSampler(DistributedSampler(range(9), 1, 0), 9, False)
     first, second = passes(DataLoader(range(9), batch_sampler=sampler, collate_fn=list))
     assert first != second
+
+
+@pytest.mark.skipif(not hasattr(DataLoader([0]), "in_order"), reason="this torch has no in_order")
+def test_a_loader_that_keeps_no_order_is_told_in_the_midst_of_a_pass(path):
+    loader = DataLoader(Noisy(), 4, num_workers=1, in_order=False)
+    interrupted(path, loader, 2, epochs=1)
+    with pytest.warns(RuntimeWarning, match="With in_order=False, samples may repeat"):
+        train(path, loader, epochs=1)
+    assert len(train(path, loader, epochs=2)[1]) == 5

@@ -334,6 +334,7 @@ def test_a_submodule_may_be_compiled_in_one_run_and_not_in_the_other(first, path
     assert run(4, not first, checkpoint_path=path) == run(4, False)
 
 
+@pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 def test_buffers_that_take_their_shapes_in_training_resume(path):
     def run(epochs, **options):
@@ -499,6 +500,7 @@ def shuffled_with_dropout(*callbacks, **options):
     return net.weight.tolist()
 
 
+@pytest.mark.cpu
 def test_version_1_resumes_in_an_epoch_to_the_weights_of_its_release(path):
     shutil.copy(Path(__file__).with_name("checkpoint_v1_shuffled.pt"), path)  # After step 7.
     options = {"checkpoint_path": path, "checkpoint_every": 1}
@@ -509,6 +511,7 @@ def test_version_1_resumes_in_an_epoch_to_the_weights_of_its_release(path):
     assert shuffled_with_dropout(**options) == released
 
 
+@pytest.mark.cpu
 def test_the_keys_of_version_1_keep_their_meaning(path):
     old = torch.load(Path(__file__).with_name("checkpoint_v1_shuffled.pt"), weights_only=True)
     with pytest.raises(KeyboardInterrupt):

@@ -237,7 +237,7 @@ def test_a_module_gets_back_the_version_that_it_was_saved_with(path, monkeypatch
 
 
 def test_a_predictor_made_by_hand_saves_what_its_estimator_loads(predictor, path):
-    settings = 4, None, None, None, predictor.input_transform
+    settings = 4, None, None, predictor.device, predictor.input_transform
     PTSPredictor(predictor.prediction_net, *settings).save(path)
     loaded, entries = RegressionEstimator(norm=True).load_predictor(path), unlabelled(table())
     assert np.array_equal(results(loaded, entries), results(predictor, entries))

@@ -11,6 +11,7 @@ from torch import nn
 from trainkit_estimator import TrainState
 
 from .models import (
+    DEVICE,
     Hooks,
     Logger,
     RegressionEstimator,
@@ -78,6 +79,36 @@ def test_an_update_of_no_weight_has_no_gradient():
     assert same_weights(net, language_model())
 
 
+@pytest.mark.parametrize("form", [lambda count: count, int])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_mean_over_no_elements_counts_for_nothing(form, accumulate):
+    def compute_loss(net, batch):
+        count = batch["mask"].sum()
+        loss = (squared_error(net, batch) * batch["mask"]).sum() / count
+        return {"loss": loss, "weight": form(count)}
+
+    empty, full = ({**batches()[0], "mask": torch.full((4, 1), on)} for on in (0.0, 1.0))
+    ours, theirs = new_net(), new_net()
+    trainer = by_tokens(compute_loss=compute_loss, accumulate_batches=accumulate, clip_gradient=1)
+    trainer.fit(ours, [empty, full, full, empty])
+    by_tokens(compute_loss=compute_loss, clip_gradient=1).fit(theirs, [full, full])
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_loss_may_come_first_in_a_tuple():
+    ours, theirs = new_net(), new_net()
+    quiet(compute_loss=lambda net, batch: (net(**batch).mean(), "more")).fit(ours, batches())
+    quiet().fit(theirs, batches())
+    assert same_weights(ours, theirs)
+
+
+def test_an_attribute_of_a_callback_is_no_hook():
+    hooks = Hooks(lambda state: state.step == 2)
+    hooks.on_gpu = False
+    (trainer := quiet(callbacks=[hooks])).fit(net := new_net(), batches())
+    assert (len(trainer.history), next(net.parameters()).device.type) == (1, DEVICE.type)
+
+
 class Unreduced(nn.Sequential):
     def forward(self, tokens):
         logits = super().forward(tokens[tokens >= 0])
@@ -136,6 +167,7 @@ def test_other_keys_reach_the_history_and_the_logger():
     assert trainer.logger[2] == (5, {k: v for k, v in epoch.items() if "validation" in k})
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("result", "error", "message"),
     [
@@ -188,7 +220,7 @@ def test_an_updates_hook_sees_its_rate_and_the_norm_before_clipping():
     assert [(state.step, state.metrics["learning_rate"]) for state in seen] == [(2, 0.5), (3, 0.25)]
     assert list(seen[0].metrics) == ["loss", "accuracy", "learning_rate", "gradient_norm"]
     norm = torch.cat([gradient.flatten() for gradient in first]).norm()
-    torch.testing.assert_close(seen[0].metrics["gradient_norm"], norm)
+    torch.testing.assert_close(seen[0].metrics["gradient_norm"].cpu(), norm)
 
 
 def test_an_updates_hook_can_stop_the_run():

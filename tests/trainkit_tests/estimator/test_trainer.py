@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainkit_estimator import Callback, PTSPredictor, Trainer
 
-from .models import Hooks, RegressionEstimator, batches, new_net, quiet, same_weights, table
+from .models import DEVICE, Hooks, RegressionEstimator, batches, new_net, quiet, same_weights, table
 
 
 def adam(parameters):
-    return torch.optim.Adam(parameters, 1e-3, fused=torch.__version__ >= "2.4" or None)
+    fused = {"cuda": True, "cpu": torch.__version__ >= "2.4"}.get(DEVICE.type)
+    return torch.optim.Adam(parameters, 1e-3, fused=fused or None)
 
 
 def sgd(parameters):
@@ -35,15 +37,15 @@ def decay(optimizer):
 def bare_loop(
     net, data, optimizer=adam, scheduler=None, clip_gradient=None, accumulate_batches=1, **autocast
 ):
-    optimizer = optimizer(net.parameters())
+    optimizer = optimizer(net.to(DEVICE).parameters())
     scheduler = scheduler and scheduler(optimizer)
     for _ in range(2):
         for start in range(0, len(data), accumulate_batches):
             group = data[start : start + accumulate_batches]
             optimizer.zero_grad()
             for batch in group:
-                with torch.autocast("cpu", torch.bfloat16, enabled=bool(autocast)):
-                    loss = net(**batch)
+                with torch.autocast(DEVICE.type, torch.bfloat16) if autocast else nullcontext():
+                    loss = net(**{name: value.to(DEVICE) for name, value in batch.items()})
                 (loss.mean() / len(group)).backward()
             if clip_gradient:
                 nn.utils.clip_grad_norm_(net.parameters(), clip_gradient)
@@ -153,6 +155,7 @@ def test_history_weighs_batches_by_rows_and_holds_the_latest_run():
     trainer = quiet(learning_rate=0)
     trainer(net, None, train)
     trainer(net, None, train, validation)
+    net.cpu()
     expected = [torch.cat([net(**b) for b in data]).mean().item() for data in (train, validation)]
     losses = dict(zip(["train_loss", "validation_loss"], expected))
     assert trainer.history == [pytest.approx({"epoch": epoch, **losses}) for epoch in (1, 2)]
@@ -186,7 +189,7 @@ def test_each_submodule_keeps_its_mode_and_a_frozen_batchnorm_its_statistics():
     )
     quiet()(net, None, batches(), batches())
     assert [module.training for module in net.modules()] == modes
-    assert torch.equal(net.layers[1].running_mean, frozen.running_mean)
+    assert torch.equal(net.layers[1].running_mean.cpu(), frozen.running_mean)
     assert seen == {(True, True), (False, False)}
 
 
@@ -242,6 +245,7 @@ def test_each_epoch_is_announced_to_the_loader():
     assert epochs == [0, 1, 2]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_loss_that_is_not_finite_names_its_step_and_spoils_no_weight(bad):
     net, data = new_net(), batches()

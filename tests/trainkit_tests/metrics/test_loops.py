@@ -1,6 +1,7 @@
 """`log_every`, on a virtual clock, into files."""
 
 import contextlib
+import io
 import logging
 import re
 import sys
@@ -183,3 +184,11 @@ def test_a_bar_that_draws_needs_no_postfix():
     bar = Bar()
     bar.update = lambda n: True
     assert list(MetricLogger().log_every("ab", verbose=0, progress=bar)) == ["a", "b"]
+
+
+def test_a_name_that_the_pipes_encoding_lacks_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(pipe := io.BytesIO(), "cp1252"))
+    logger = MetricLogger()
+    for _ in logger.log_every(range(2), 1, "é"):
+        logger.update(**{"λ": 1.0})
+    assert pipe.getvalue().decode("cp1252").count("é") == pipe.getvalue().count(rb"\u03bb: ") == 3

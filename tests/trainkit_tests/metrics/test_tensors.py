@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from trainkit_metrics import MetricLogger, SmoothedValue
 
+from .. import launcher, run_python
 from .oracle import assert_statistics, histories
 
 torch = pytest.importorskip("torch")
@@ -156,15 +157,19 @@ def test_an_update_does_not_wait_for_a_real_gpu(skip):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 def test_meters_synchronise_over_nccl(tmp_path):
-    store = (tmp_path / "store").as_uri()
-    torch.distributed.init_process_group("nccl", init_method=store, rank=0, world_size=1)
-    try:
-        logger = MetricLogger().update(loss=torch.tensor(2.0, device="cuda"))
-        logger.synchronize_between_processes()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert logger.as_dict() == {"loss": 2}
+    (tmp_path / "script.py").write_text("""
+import os, torch
+from trainkit_metrics import MetricLogger
+torch.cuda.set_device(rank := int(os.environ["RANK"]))
+torch.distributed.init_process_group("nccl")
+logger = MetricLogger().update(n=1 + 2 * rank, loss=torch.tensor(4.0 * rank, device="cuda"))
+logger.synchronize_between_processes()
+os.write(1, f"<{logger.as_dict()}>".encode())
+torch.distributed.destroy_process_group()
+""")
+    assert run_python(*launcher(2), "script.py", cwd=tmp_path).count("<{'loss': 3.0}>") == 2
 
 
 def test_floats_and_tensors_keep_their_order_through_the_logger():

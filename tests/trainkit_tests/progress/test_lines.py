@@ -99,3 +99,13 @@ def test_a_log_line_reaches_the_file_at_once_even_if_it_repeats(clock, tmp_path)
     with open(tmp_path / "log", "w") as log, PauseAwareTqdm(file=log, **options) as bar:
         clock.steps(bar, 20)
         assert (tmp_path / "log").read_text() == "alive\n" * 2
+
+
+@pytest.mark.parametrize("log_interval", [None, 0])
+def test_with_no_standard_error_it_counts_and_draws_nothing(log_interval, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", None)
+        for _ in (bar := PauseAwareTqdm(range(3), log_interval=log_interval)):
+            with bar.paused():
+                pass
+    assert (bar.n, *capsys.readouterr()) == (3, "", "")
