@@ -1,5 +1,6 @@
 """Sharded saves beside bare `torch.distributed.checkpoint`, and resuming on other ranks."""
 
+import ctypes
 import logging
 import os
 import re
@@ -37,6 +38,7 @@ def added_megabytes(function):
             int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
         )
 
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed would hide what is added.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before = status("VmRSS")
     function()
@@ -75,14 +77,20 @@ def sharded(folder):
     optimizer.zero_grad()
     parts = {"net": net, "optimizer": optimizer}
     save = Checkpoint(folder / "sharded.pt", parts).save
-    added = added_megabytes(save), added_megabytes(fresh(load))
+    added = [added_megabytes(save)]
+    optimizer.state.clear()
+    added.append(added_megabytes(load))
     title = f"of 50M parameters (192 MB) and Adam, on {mesh.size()} ranks"
     times = race({"torch.distributed.checkpoint": bare_save, "trainkit": save}, 7)
     report_on_rank_0(f"A sharded save {title}", times, 1, "at most 1.25", "s")
     times = race({"torch.distributed.checkpoint": fresh(bare_load), "trainkit": fresh(load)}, 7)
     report_on_rank_0(f"A sharded load {title}", times, 1, "at most 1.25", "s")
     if distributed.get_rank() == 0:
-        print("  a save adds {} MB to a rank's peak memory, and a load {} MB".format(*added))
+        print(
+            "  a save adds {} MB to a rank's peak, and a load {} MB with Adam's state".format(
+                *added
+            )
+        )
 
 
 def steps_of(path, seconds, share):
