@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .. import MODULES, ROOT, run_python
+from .. import MODULES, ROOT, launcher, run_python, try_python
 from ..shell import Shell
 
 README, VENDORING, SCALING = (
@@ -17,6 +17,8 @@ README, VENDORING, SCALING = (
     ROOT / "docs/vendoring.md",
     ROOT / "docs/scaling.md",
 )
+TORCHRUN = "python -m torch.distributed.run --local-addr=127.0.0.1 --rdzv-conf=last_call_timeout=1"
+ON_LOOPBACK = f'torchrun() {{ {TORCHRUN} "$@"; }}\n'
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -24,6 +26,16 @@ def blocks(page, languages):
     """Return the language and the text of each block."""
     found = re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text("utf-8"), re.S | re.M)
     return [(language, text) for language, text in found if re.fullmatch(languages, language)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def recipe(page, name):
+    (text,) = [text for _, text in blocks(ROOT / "docs" / page, "python") if name in text]
+    return text
 
 
 def scripts():
@@ -83,7 +95,9 @@ def test_the_vendoring_pages_commands(tmp_path):
     copies = ["trainkit_progress.py", "vendor/trainkit/trainkit_progress.py"]
     for language, text in blocks(VENDORING, "sh|toml"):
         if "merge-file" in text:  # Meanwhile, both the user and we have changed the file.
-            shell.run("echo '# Theirs' >> trainkit_progress.py")
+            shell.run("echo '# Theirs' | tee -a trainkit_progress.py checkpoint.py")
+            ours = shell.clone / "trainkit_estimator.py"
+            ours.write_text(ours.read_text("utf-8").replace("Lets a loop", "Ours"), "utf-8")
             ours = shell.clone / "trainkit_progress.py"
             ours.write_text("# Ours\n" + ours.read_text("utf-8"), "utf-8")
             shell.run("git commit -qam change", shell.clone)
@@ -95,12 +109,14 @@ def test_the_vendoring_pages_commands(tmp_path):
     files = [*map(shell.project.joinpath, copies), *shell.venv.rglob("trainkit_progress.py")]
     assert [file.read_text("utf-8")[:6] for file in files] == ["# Ours"] * 3
     assert files[0].read_text("utf-8").endswith("# Theirs\n")
+    assert re.search(r'"""Ours.*# Theirs\n$', (shell.project / "checkpoint.py").read_text(), re.S)
 
 
-@pytest.mark.parametrize(("block", "machines"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize(("block", "machines"), [(0, 1), (2, 2)])
 def test_the_torchrun_commands(block, machines, tmp_path):
     shell, commands = Shell(tmp_path), blocks(SCALING, "sh")
-    assert len(commands) == 2
+    assert len(commands) == 4
+    assert set(commands[1][1].replace("=2 ", "=2:4 ", 1).split()) < set(commands[2][1].split())
     shutil.copy(ROOT / "trainkit_estimator.py", shell.project)
     (shell.project / "train.py").write_text("""
 import os, torch, trainkit_estimator as kit
@@ -110,13 +126,67 @@ trainer = kit.Trainer(1, optimizer=lambda parameters: torch.optim.SGD(parameters
 trainer(net, None, [torch.full((1, 1), 2.0 * rank)])
 os.write(1, f"weight {net.weight.item()}\\n".encode())
 """)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shell.variables |= {"FIRST": f"127.0.0.1:{free.getsockname()[1]}"}
-    on_loopback = 'torchrun() { python -m torch.distributed.run --local-addr=127.0.0.1 "$@"; }\n'
+    shell.variables |= {"FIRST": f"127.0.0.1:{free_port()}"}
     with ThreadPoolExecutor() as pool:
-        printed = "".join(pool.map(shell.run, [on_loopback + commands[block][1]] * machines))
+        printed = "".join(pool.map(shell.run, [ON_LOOPBACK + commands[block][1]] * machines))
     ranks = 2 * machines  # One step down the mean of their slopes, which are 0, 2, 4 and so on.
     assert re.findall(r"weight (\S+)", printed) == [f"{1.0 - ranks}"] * ranks
+
+
+def test_the_slurm_script_saves_before_the_time_limit_and_requeues(tmp_path):
+    shell = Shell(tmp_path)
+    shutil.copy(ROOT / "trainkit_estimator.py", shell.project)
+    (shell.project / "train.py").write_text("""
+import os, signal, time, trainkit_estimator as kit
+for step in kit.Checkpoint("run.pt", {}).steps(2000):
+    if step == 3:
+        os.kill(int(os.environ["BATCH_SHELL"]), signal.SIGUSR1)
+    time.sleep(0.01)
+""")
+    slurm = f"""
+set +e
+export BATCH_SHELL=$$ PORT={free_port()} SLURM_JOB_ID=7 SLURM_JOB_NODELIST=127.0.0.1
+export SLURM_NNODES=1 SLURM_GPUS_ON_NODE=1
+srun() {{ shift; exec {TORCHRUN} "$@"; }}
+scancel() {{ kill -s "${{1#--signal=}}" $!; }}
+scontrol() {{ [ "$1" = show ] && echo "$3" || echo "scontrol $*"; }}
+"""
+    printed = shell.attempt(slurm + blocks(SCALING, "sh")[3][1]).stdout
+    assert re.search(r"SIGTERM: saved run.pt.*scontrol requeue 7\n$", printed, re.S), printed
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGUSR1", "time"])
+def test_the_recipe_that_saves_on_other_signals(stop, tmp_path):
+    (tmp_path / "train.py").write_text(f"""{recipe("resuming.md", "def save_on_signals")}
+import trainkit_estimator as kit
+for step in kit.Checkpoint("run.pt", {{}}).steps(9):
+    if step == 2:
+        save_on_signals({1 if stop == "time" else 99})
+        {"signal.pause()" if stop == "time" else f"signal.raise_signal(signal.{stop})"}
+""")
+    done = try_python("train.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (-15, "SIGTERM: saved run.pt at epoch 1, step 2\n")
+
+
+def test_the_recipe_for_a_zero_redundancy_optimizer(tmp_path):
+    (tmp_path / "train.py").write_text(f"""{recipe("scaling.md", "class Gathered")}
+import os, torch, torch.distributed.optim, trainkit_estimator as kit
+torch.distributed.init_process_group("gloo")
+def train(path, steps):
+    torch.manual_seed(0)
+    net = torch.nn.Linear(2, 2)
+    zero = torch.distributed.optim.ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)
+    for step in kit.Checkpoint(path, {{"net": net, "zero": Gathered(zero)}}).steps(steps):
+        zero.zero_grad()
+        (net(torch.ones(2)) * step).sum().backward()
+        zero.step()
+    return [weight.tolist() for weight in net.parameters()]
+train("run.pt", 3)
+os.write(1, f"<{{train('run.pt', 6) == train(None, 6)}}>".encode())
+torch.distributed.barrier()
+os._exit(0)
+""")
+    assert run_python(*launcher(2), "train.py", cwd=tmp_path).count("<True>") == 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
