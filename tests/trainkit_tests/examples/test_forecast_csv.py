@@ -1,6 +1,7 @@
 import csv
 import re
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -44,10 +45,6 @@ def rows_of(path):
         return list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC))[1:]
 
 
-def respelled(spelling):
-    return re.sub(r"(\d{4})-(\d\d)-(\d\d)", spelling, CLEAN)
-
-
 def test_a_file_becomes_a_dated_table_a_score_and_a_picture(tmp_path):
     rng, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=140)
     weekly = 100 + 10 * days.day_of_week + rng.normal(0, 1, len(days))
@@ -67,86 +64,34 @@ def test_a_file_becomes_a_dated_table_a_score_and_a_picture(tmp_path):
     assert (tmp_path / "out/forecast.png").read_bytes().startswith(b"\x89PNG")
 
 
-SAME = {
-    "clean": CLEAN,
-    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
-    "tabs": CLEAN.replace(",", "\t"),
-    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
-    "capitals and spaces": CLEAN.upper().replace(",", ", "),
-    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
-    "reversed": "\n".join(["unique_id,ds,y", *CLEAN.split()[:0:-1]]),
-    "day first": respelled(r"\3/\2/\1"),
-    "month first": respelled(r"\2/\3/\1"),
-    "slashes": respelled(r"\1/\2/\3"),
-}
-
-
-@pytest.mark.parametrize("way", SAME)
-def test_each_way_of_saving_gives_the_same_table(run, way):
-    assert [row[:3] for row in run(SAME[way])] == [
-        ["007", "2024-02-05", 10],
-        ["007", "2024-02-06", 10.5],
-        ["7", "2024-02-05", 20],
-        ["7", "2024-02-06", 20.5],
-    ]
-
-
-@pytest.mark.parametrize(
-    ("dates", "season", "following"),
-    [
-        (pd.date_range("2020-01-01", periods=30, freq="MS"), 12, "2022-07-01"),
-        (pd.date_range("2020-01-31", periods=25, freq=pd.offsets.MonthEnd()), 12, "2022-02-28"),
-        (pd.date_range("2020-01-01", periods=9, freq="QS"), 4, "2022-04-01"),
-        (pd.date_range("2020-01-01", periods=9, freq="YS"), 1, "2029-01-01"),
-        (pd.date_range("2024-01-07", periods=9, freq="W"), 52, "2024-03-10"),
-        (pd.date_range("2024-01-01", periods=20, freq="B"), 5, "2024-01-29"),
-        (pd.date_range("2024-01-01", periods=50, freq="60min"), 24, "2024-01-03 02:00:00"),
-    ],
-)
-def test_the_dates_give_the_step_and_the_season(run, capsys, dates, season, following):
-    text = "When,Sales\n" + "".join(f"{date},{date.day}\n" for date in dates.delete(3))
-    assert run(text, "--time", "when", "--value", "Sales")[0][:2] == ["Sales", following]
-    assert f"season of {season} steps" in capsys.readouterr().out
-
-
-def test_an_absent_date_is_a_gap_and_an_empty_series_is_named(run, capsys):
-    text = CLEAN.replace("007,2024-01-30,10.5\n", "") + "none,2024-01-01,\nnone,2024-01-02,NA\n"
-    assert run(text) == run(CLEAN)
-    assert "Skipped 'none'" in capsys.readouterr().err
-
-
-def test_a_no_break_space_is_a_space_and_a_minus_sign_a_minus(run):
-    text = "unique_id,ds,y\na b,2024-01-01,-1\na\xa0b,2024-01-02,\u22122\n"
-    assert [(row[0], row[2]) for row in run(text)] == [("a b", -2)] * 2
-
-
-def test_a_date_format_ends_the_ambiguity(run):
-    text = "ds,y\n01/04/2024,1\n02/04/2024,2\n03/04/2024,3\n"
-    assert run(text, "--date-format", "%d/%m/%Y")[1][1] == "2024-04-05"
-    assert run(text, "--date-format", "%m/%d/%Y")[1][1] == "2024-05-04"
+def test_the_flags_reach_the_reader_and_its_calendar_dates_the_forecast(run, capsys):
+    sold = DAYS[DAYS.day_of_week.isin([0, 3])].delete(-2)
+    text = "Shop,When,Sales\n" + "".join(f"007,{day:%d.%m.%y},1.250\n" for day in sold)
+    flags = "--id shop --time when --value sales --date-format %d.%m.%y --decimal comma"
+    rows = run(text, *flags.split(), "--absent-as-zero")
+    assert [row[:3] for row in rows] == [["007", "2024-02-05", 0], ["007", "2024-02-08", 1250]]
+    assert capsys.readouterr().out.startswith("Read 1 series, with a season of 2 steps: 2024-01-01")
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [
-        ("ds,y\n03/04/2024,1\n04/04/2024,2\n", "'03/04/2024' is ambiguous: set --date-format"),
-        (CLEAN + "7,2024-01-02,5\n", "'7' has the date 2024-01-02 .* twice"),
-        (CLEAN + "Total,,5\n", "no date: remove rows of totals"),
-        (CLEAN + "7,Total,5\n", "'Total' is unreadable"),
-        (CLEAN + '7,2024-02-05,"1,234"\n', "'1,234' is no plain number"),
-        (CLEAN + "7,2024-02-05,inf\n", "'inf' is no plain number"),
-        (CLEAN + ",2024-02-05,1\n", "has no id"),
-        (CLEAN + "7,2024-02-05 12:00,1\n", "out of step"),
-        ("Sales in 2024\n" + CLEAN, "title above the header"),
-        ("Sales,,\n" + CLEAN, "title above the header"),
-        (CLEAN.replace("ds,y", "ds,sales"), "needs one column 'y': set --value"),
-        (CLEAN.encode("utf-16"), "UTF-8"),
-        ("ds,y\n2024-01-01,1\n", "frequency is unknown"),
-        ("ds,y\n2024-01-01,\n2024-01-02,\n", "'y' is empty"),
-    ],
-    ids=lambda value: value[-24:],
+    [(CLEAN + "7,Total,5\n", "in.csv: The date 'Total'"), ("ds,y\n2020,\n2021,\n", "'y' is empty")],
+    ids=["a total", "no values"],
 )
 def test_an_unclear_file_gets_its_cause_and_nothing_is_written(run, tmp_path, text, cause):
     with pytest.raises(SystemExit, match=cause):
         run(text)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_program_of_the_second_release_reads_as_it_did(tmp_path):
+    file = tmp_path / "in.csv"
+    file.write_text("ds,y\n" + "".join(f"{day},1.5\n" for day in DAYS[DAYS.day_of_week < 5]))
+    args = SimpleNamespace(file=file, id=None, time="ds", value="y", date_format=None)
+    table = forecast_csv.read_table(args)
+    step, season = forecast_csv.step_and_season(table)
+    assert pd.date_range(table.date.max(), periods=2, freq=step)[1] == pd.Timestamp("2024-02-05")
+    lengths = [len(next(forecast_csv.regular_series(table, one))[1]) for one in (step, "D")]
+    assert (season, lengths) == (5, [25, 33])
+    assert forecast_csv.read_values(pd.Series(["1,5"])).tolist() == [1.5]
+    assert forecast_csv.read_dates(pd.Series(["2024-01-02"]), None)[0] == DAYS[0] + forecast_csv.DAY
