@@ -3,6 +3,7 @@
 import argparse
 import csv
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from forecast import MLPEstimator, entries, naive_error, seasonal_naive
+from forecast import naive_error, quantiles_of, seasonal_naive
 from read_series import (  # noqa: F401 (programs import the reader's parts from here too)
     DAY,
     DECIMAL_MARKS,
@@ -24,30 +25,47 @@ from read_series import (  # noqa: F401 (programs import the reader's parts from
     summary,
 )
 
-
-def quantiles_of(histories, horizon, season):
-    predictor = MLPEstimator(horizon, season).train(entries(histories))
-    floors = [0 if np.nanmin(history) >= 0 else -np.inf for history in histories]
-    return np.array(list(map(np.maximum, predictor.predict(entries(histories)), floors)))
+ORIGINS = 3
 
 
-def backtest(whole, horizon, season):
-    """Train without each series' last steps, and score those."""
-    pairs = [(one[:-horizon], one[-horizon:]) for one in whole if np.isfinite(one[-horizon:]).any()]
-    pairs = [(history, end) for history, end in pairs if naive_error(history, season) > 0]
-    if not pairs:
-        return "No backtest: no series varies before its last steps"
-    histories, truth = zip(*pairs)
-    units = [naive_error(history, season) for history in histories]
-    ours = quantiles_of(histories, horizon, season)[..., 1]
-    ours, naive = (
-        np.mean(np.nanmean(np.abs(points - truth), 1) / units)
-        for points in (ours, seasonal_naive(histories, horizon, season))
+def backtest(whole: Sequence[np.ndarray], horizon: int, season: int) -> str:
+    """Train without the series' last steps and score what follows, from several origins."""
+    # The origins are a horizon apart, or closer if the first would leave under half of a series.
+    spare = int(np.median([len(one) for one in whole])) // 2 - horizon
+    stride = min(max(spare // (ORIGINS - 1), 1), horizon)
+    scores, hits, scored, origins = [], [], set(), 0
+    for held_back in range(horizon, horizon + ORIGINS * stride, stride):
+        usable = [
+            number
+            for number, one in enumerate(whole)
+            if naive_error(one[:-held_back], season) > 0
+            and np.isfinite(one[-held_back:][:horizon]).any()
+        ]
+        if not usable:
+            continue
+        histories = [whole[number][:-held_back] for number in usable]
+        truth = np.array([whole[number][-held_back:][:horizon] for number in usable])
+        low, median, high = np.moveaxis(quantiles_of(histories, horizon, season), 2, 0)
+        errors = np.abs([median, seasonal_naive(histories, horizon, season)] - truth)
+        units = [naive_error(history, season) for history in histories]
+        scores.extend((np.nanmean(errors, 2) / units).T)
+        hits.extend(((low <= truth) & (truth <= high))[~np.isnan(truth)])
+        scored.update(usable)
+        origins += 1
+    if not scores:
+        return "No backtest: without its last steps, each series is too short or repeats exactly"
+    ours, naive = np.mean(scores, 0)
+    text = (
+        f"Backtest on {len(scored)} series from {origins} origin{'s' * (origins > 1)}: "
+        f"MASE {ours:.3f}, seasonal naive {naive:.3f}. "
+        f"The 80% interval held {np.mean(hits):.0%} of {len(hits)} true values."
     )
-    return f"Backtest on {len(pairs)} series: MASE {ours:.3f}, seasonal naive {naive:.3f}"
+    if naive < ours:
+        text += "\nSeasonal naive wins: on this file, repeating the last season beat the model."
+    return text
 
 
-def draw(path, series, forecasts):
+def draw(path: Path, series: dict[str, pd.Series], forecasts: dict[str, pd.DataFrame]) -> None:
     shown = list(series)[:6]
     figure = Figure(figsize=(10, 0.6 + 2.2 * len(shown)), layout="constrained")
     for panel, name in zip(figure.subplots(len(shown), squeeze=False).flat, shown):
@@ -60,12 +78,12 @@ def draw(path, series, forecasts):
     figure.savefig(path, dpi=100)
 
 
-def as_text(name):
+def as_text(name: str) -> str:
     """Keep a spreadsheet from running it as a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--horizon", type=int, required=True, help="steps to forecast")
@@ -94,7 +112,7 @@ def main():
     torch.set_num_threads(1)
     histories = [one.to_numpy() for one in series.values()]
     print(summary(table, series, step, season), flush=True)
-    print(backtest(histories, args.horizon, season))
+    print(backtest(histories, args.horizon, season), flush=True)
     calendar = Calendar(table, step)
     forecasts = {}
     for (name, one), values in zip(series.items(), quantiles_of(histories, args.horizon, season)):

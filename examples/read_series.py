@@ -281,7 +281,6 @@ def summary(table: pd.DataFrame, series: dict[str, pd.Series], step: Step, seaso
         f"a step of {Calendar(table, step)}, values from {spelled(values.min())} to "
         f"{spelled(values.max())}, gaps: {values.isna().sum()}"
     )
-    has_absent_rows = values.isna().sum() > table.value[table.id.isin(series)].isna().sum()
-    if has_absent_rows or len({one.index[-1] for one in series.values()}) > 1:
+    if values.isna().sum() > table.value[table.id.isin(series)].isna().sum():
         text += "\nSome dates have no row. If that means 0, as in sales, set --absent-as-zero."
     return text

@@ -101,3 +101,61 @@ def test_the_stored_sample_of_the_first_release_forecasts_as_it_did(tmp_path):
         expected = [[11.808, 12.0014, 12.4078], [11.7906, 12.8697, 13.5428]]
         np.testing.assert_allclose(next(predictor.predict(data)), expected, atol=1e-4)
         predictor.save(path := tmp_path / "again.pt")
+
+
+def monthly(count, noise=3):
+    """Return series of 4 years that have a trend, a season, a wandering level and noise."""
+    rng, months = np.random.default_rng(0), np.arange(48)
+    season = 10 * np.sin(months * np.pi / 6 + rng.uniform(0, 6, (count, 1)))
+    wandering = rng.normal(rng.normal(0, 0.3, (count, 1)), noise / 3, (count, 48)).cumsum(1)
+    return 100 + season + wandering + rng.normal(0, noise, (count, 48))
+
+
+def test_smoothing_beats_seasonal_naive_through_gaps_and_its_interval_holds():
+    histories, truth = np.split(monthly(40), [36], 1)
+    histories[:, [5, 6, 20, 35]] = np.nan
+    quantiles = np.array([forecast.smoothed(history, 12, 12) for history in histories])
+    assert 0.7 < forecast.coverage(quantiles, truth) < 0.9
+    naive = forecast.seasonal_naive(histories, 12, 12)
+    assert np.abs(quantiles[..., 1] - truth).mean() < 0.85 * np.abs(naive - truth).mean()
+
+
+STEPS = np.arange(48)
+
+
+@pytest.mark.parametrize(
+    ("series", "tolerance"),
+    [
+        (10 + 3.0 * STEPS, 1.5),
+        (1e9 + STEPS % 12, 0.1),
+        (-1e-12 * (STEPS % 12), 1e-13),
+        ((5 + STEPS / 4 + STEPS % 12) ** 2, 10),
+        (np.full(48, 7.0), 0),
+    ],
+    ids=["line", "high level", "tiny scale", "growing season", "constant"],
+)
+def test_smoothing_goes_on_with_a_clean_pattern(series, tolerance):
+    medians = forecast.smoothed(series[:36], 12, 12)[:, 1]
+    np.testing.assert_allclose(medians, series[36:], rtol=0, atol=tolerance)
+
+
+def test_one_short_series_gets_an_interval_as_wide_as_its_noise():
+    ((low, _, high),) = forecast.quantiles_of(monthly(1)[:, :36], 12, 12, progress=None).mean(1)
+    assert 2.56 * 3 < high - low < 2 * 2.56 * 3  # 80% of the noise lies within 2.56 deviations.
+
+
+@pytest.mark.parametrize(("length", "season"), [(20_000, 4), (300, 101)])
+def test_many_values_or_a_long_season_are_left_to_the_networks(length, season):
+    series, brief = [100.0 + np.arange(length) % 4], {"epochs": 1, "num_batches_per_epoch": 1}
+    quantiles = forecast.quantiles_of(series, 2, season, progress=None, **brief)
+    assert np.array_equal(quantiles, forecasts(series, 2, season, **brief))
+
+
+def test_only_a_series_with_no_negative_value_is_floored_and_a_count_can_be_zero():
+    def floored(*history):
+        quantiles = np.array([[-2, -1, 3], [0.1, 0.2, 3], [0.9, 2, 3]])
+        return forecast.floored(quantiles, np.array(history))[:, 0].tolist()
+
+    assert floored(-1, 0, 1) == [-2, 0.1, 0.9]
+    assert floored(1, 2, np.nan) == [0, 0.1, 0.9]
+    assert floored(0, 1, np.nan) == [0, 0, 0.9]

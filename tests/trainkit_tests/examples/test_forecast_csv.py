@@ -1,4 +1,5 @@
 import csv
+import functools
 import re
 import sys
 from types import SimpleNamespace
@@ -10,8 +11,6 @@ pd = pytest.importorskip("pandas")
 pytest.importorskip("matplotlib.figure")  # An old one warns as it is imported.
 
 import forecast_csv  # noqa: E402
-
-from .. import ROOT, run_python  # noqa: E402
 
 DAYS = pd.date_range("2024-01-01", periods=35)
 CLEAN = "unique_id,ds,y\n" + "".join(
@@ -45,14 +44,19 @@ def rows_of(path):
         return list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC))[1:]
 
 
-def test_a_file_becomes_a_dated_table_a_score_and_a_picture(tmp_path):
+def test_a_file_becomes_a_dated_table_a_score_and_a_picture(tmp_path, monkeypatch, capsys):
     rng, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=140)
     weekly = 100 + 10 * days.day_of_week + rng.normal(0, 1, len(days))
     columns = {r"$\nope$": weekly, "=1+1": rng.poisson(0.2, len(days)), "empty": np.nan}
     table = pd.DataFrame({"ds": days, **columns}).melt("ds", var_name="unique_id", value_name="y")
     table.sample(frac=0.95, random_state=0).to_csv(tmp_path / "in.csv", index=False)
-    printed = run_python(ROOT / "examples/forecast_csv.py", "in.csv", "--horizon", 7, cwd=tmp_path)
+    brief = functools.partial(forecast_csv.quantiles_of, epochs=3, progress=None)
+    monkeypatch.setattr(forecast_csv, "quantiles_of", brief)
+    monkeypatch.setattr(sys, "argv", ["forecast_csv.py", "in.csv", "--horizon", "7"])
+    monkeypatch.chdir(tmp_path)
+    forecast_csv.main()
 
+    printed = capsys.readouterr().out
     assert "2 series, with a season of 7 steps" in printed
     assert re.search(r"MASE \d\.\d+, seasonal naive \d\.\d+", printed)
     result = pd.read_csv(tmp_path / "out/forecast.csv", parse_dates=["ds"])
@@ -62,6 +66,52 @@ def test_a_file_becomes_a_dated_table_a_score_and_a_picture(tmp_path):
     np.testing.assert_allclose(result.q50[:7], 100 + 10 * np.arange(7), atol=3)
     assert result.q10.min() == 0
     assert (tmp_path / "out/forecast.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def backtest(monkeypatch):
+    """Backtest a model that says `quantiles` at every step, and note the lengths that it saw."""
+
+    def backtest(series, horizon, quantiles):
+        def constant(histories, horizon, season):
+            lengths.append(list(map(len, histories)))
+            return np.tile(quantiles, (len(histories), horizon, 1))
+
+        lengths = []
+        monkeypatch.setattr(forecast_csv, "quantiles_of", constant)
+        return forecast_csv.backtest(list(map(np.array, series)), horizon, 1), lengths
+
+    return backtest
+
+
+def test_the_backtest_scores_what_follows_each_origin(backtest):
+    series = [[0, 2, 0, 2, 0, 2, 4, 6, 8, 10, np.nan, 6], [5.0] * 12]
+    text, lengths = backtest(series, 2, [5, 8, 10])
+    assert lengths == [[10], [8], [6]]
+    assert text == (  # The unit is 2. We miss by 2, 1 and 3, and naive by 4, 3 and 3.
+        "Backtest on 1 series from 3 origins: MASE 1.000, seasonal naive 1.667. "
+        "The 80% interval held 80% of 5 true values."
+    )
+
+
+@pytest.mark.parametrize(("median", "naive_wins"), [(8, False), (20, True)])
+def test_the_backtest_says_when_seasonal_naive_wins(backtest, median, naive_wins):
+    text, _ = backtest([np.arange(12.0)], 2, [0, median, 30])
+    assert ("Seasonal naive wins" in text) == naive_wins
+
+
+@pytest.mark.parametrize(
+    ("length", "seen", "start"),
+    [
+        (48, [36, 30, 24], "Backtest on 1 series from 3 origins:"),
+        (14, [2], "Backtest on 1 series from 1 origin:"),
+        (12, [], "No backtest"),
+    ],
+)
+def test_a_short_series_gets_closer_and_then_fewer_origins(backtest, length, seen, start):
+    text, lengths = backtest([np.arange(float(length))], 12, [0, 1, 2])
+    assert lengths == [[one] for one in seen]
+    assert text.startswith(start)
 
 
 def test_the_flags_reach_the_reader_and_its_calendar_dates_the_forecast(run, capsys):

@@ -186,8 +186,7 @@ def test_an_absent_row_is_a_gap_or_on_request_a_zero(read):
     np.testing.assert_equal(zeros.series["a"].tolist(), [3, np.nan, 0, 2, 0])
     assert zeros.series["b"].tolist() == [1]
     assert "--absent-as-zero" not in zeros.summary
-    for row in "7,2024-01-30,20.5\n", "7,2024-02-04,23.0\n":  # Within a series, and at its end.
-        assert "set --absent-as-zero" in read(CLEAN.replace(row, "")).summary
+    assert "set --absent-as-zero" in gaps.summary
 
 
 def test_rare_sales_are_daily_though_longer_gaps_are_commoner(read):
