@@ -21,6 +21,7 @@ WEEK = 7 * DAY
 MONTH = 30.44 * DAY
 WEEKDAYS = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
 MISSING = "", ".", "..", "na", "n/a", "#n/a", "nan", "null", "none"
+ORDERS = "day-first", "month-first"
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 
@@ -67,18 +68,22 @@ def read_cells(text: str, names: set[str]) -> tuple[pd.DataFrame, str]:
 
     def likeness(choice: tuple[int, str]) -> tuple[int, int]:
         number, separator = choice
-        cells = [cell.strip().strip('"').strip() for cell in lines[number].split(separator)]
-        width = 0 if separator == " " else len(cells)  # Spaces also split a title.
-        return len(names.intersection(map(str.casefold, cells))), width * any(cells)
+        row = next(csv.reader([lines[number]], delimiter=separator, skipinitialspace=True), [])
+        cells = {cell.strip().casefold() for cell in row} - {""}
+        return len(names & cells), len(cells) if separator in ",;\t|" else 0  # Not a title's words.
 
-    choices = [(number, mark) for number in range(min(len(lines), 100)) for mark in ",;\t| "]
-    start, separator = max(choices, key=likeness)
-    rest = io.StringIO("\n" * start + "\n".join(lines[start:]))  # Errors keep their line numbers.
+    choices = [
+        (number, mark)
+        for number, line in enumerate(lines[:100])
+        for mark in dict.fromkeys([",", *re.findall(r'[^\w"]', line)])
+    ]
     options = {"header": None, "dtype": str, "keep_default_na": False, "skipinitialspace": True}
     try:
-        cells = pd.read_csv(rest, sep=separator, engine="python", **options)
+        start, separator = max(choices, key=likeness)
+        rest = "\n" * start + "\n".join(lines[start:])  # So errors have the file's line numbers.
+        cells = pd.read_csv(io.StringIO(rest), sep=separator, engine="python", **options)
     except (ValueError, csv.Error) as error:
-        fix = f"It needs a header, and quotes around any cell that holds {separator!r}"
+        fix = "It needs a header, and quotes around any cell that holds the separator"
         raise ValueError(f"{error}. {fix}") from error
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells = cells[(cells != "").any(axis=1)]
@@ -101,19 +106,17 @@ def only_reading(texts: pd.Series, readings: dict[str, pd.Series], unreadable: s
 
 
 def spelled(value: float | pd.Timestamp) -> str:
-    return f"{value.day} {value:%B %Y}" if isinstance(value, pd.Timestamp) else f"{value:.15g}"
+    return f"{value.day} {value:%B %Y}" if isinstance(value, pd.Timestamp) else f"{value:.12g}"
 
 
 def read_dates(texts: pd.Series, date_format: str | None) -> pd.Series:
     """A date that starts with its year is read in that order. Any other must have one reading."""
     refuse(texts[texts == ""], "A row has no date: remove rows of totals, units or notes")
-    if not date_format:
+    ways = [date_format] if date_format else ORDERS
+    if ways[0] in ORDERS:
         texts = texts.str.replace(r"(?i)^(Q[1-4])\W?(\d{4})$", r"\2\1", regex=True)
         texts = texts.str.replace(r"(?i)^(\d{4})\W?Q([1-4])$", first_month, regex=True)
-    if date_format:
-        ways = [date_format]
-    else:
-        ways = ["ISO8601"] if texts.str.match(r"\d{4}").any() else ["day-first", "month-first"]
+        ways = ["ISO8601"] if texts.str.match(r"\d{4}").any() else ways
     readings = {f"--date-format {way}": parse_dates(texts, way) for way in ways}
     fix = "write it like 2024-01-31, or set --date-format to its pattern, such as %Y%m or %b-%y"
     utc = only_reading(texts, readings, "The date {!r} is unreadable, or unlike the others: " + fix)
@@ -134,7 +137,7 @@ def first_month(quarter: re.Match[str]) -> str:
 
 def parse_dates(texts: pd.Series, way: str) -> pd.Series:
     """Return the dates in UTC, with NaT for a text that cannot be read in this way."""
-    if way not in ("day-first", "month-first"):
+    if way not in ORDERS:
         return pd.to_datetime(texts, format=way, errors="coerce", utc=True)
     day_first = way == "day-first"
     dates = pd.to_datetime(texts, format="mixed", dayfirst=day_first, errors="coerce", utc=True)
@@ -158,6 +161,7 @@ def read_values(texts: pd.Series, decimal: str | None = None, separator: str = "
 def parse_numbers(texts: pd.Series, mark: str) -> pd.Series:
     """Return NaN for a text that is no number with this decimal mark."""
     texts = texts.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
+    texts = texts.str.replace(r"^\((.+)\)$|^(.+)-$", r"-\1\2", regex=True)  # As accounts do.
     if mark == ",":
         texts = texts.str.translate(str.maketrans(",.", ".,"))
     group = "[, '\N{RIGHT SINGLE QUOTATION MARK}]"

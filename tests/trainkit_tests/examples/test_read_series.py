@@ -54,6 +54,7 @@ SAME = {
     "clean": CLEAN,
     "semicolons and decimal commas": SEMICOLONS,
     "tabs": CLEAN.replace(",", "\t"),
+    "carets": CLEAN.replace(",", "^"),
     "spaces": CLEAN.replace(",", " "),
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "capitals and spaces": CLEAN.upper().replace(",", ", "),
@@ -211,7 +212,7 @@ def test_a_no_break_space_is_a_space(read):
         ("12,50,000|1'001", [1250000, 1001]),
         ("0,125|1,001", [0.125, 1.001]),
         ("1.085|.|1.091", [1.085, np.nan, 1.091]),
-        ("\u22122|1e3", [-2, 1000]),
+        ("\u22122|1e3|(1,250.5)|9-", [-2, 1000, -1250.5, -9]),
     ],
 )
 def test_numbers_with_one_reading_need_no_flag(read, texts, numbers):
@@ -249,6 +250,7 @@ def test_an_ambiguous_date_is_shown_both_ways_and_each_flag_gives_its_own(read):
         assert read(text, date_format).following[0] == "2018-01-04"
     for date_format in "month-first", "%m/%d/%Y":
         assert read(text, date_format).following[0] == "2018-04-01"
+    assert read(dated(DAYS[:3]), "day-first").following[0] == "2024-01-04"  # The year is first.
 
 
 @pytest.mark.parametrize(
@@ -266,7 +268,7 @@ def test_an_ambiguous_date_is_shown_both_ways_and_each_flag_gives_its_own(read):
         (CLEAN + "7,2024-02-05 12:00,1\n", "out of step"),
         (dated([*every("MS", "2024-01-01", 12), "2024-05-03"]), "2024-05-03 .* out of step"),
         (dated([*every("MS", "2024-01-01", 12), "2025-01-12"]), "2025-01-12 .* out of step"),
-        ("A title\n" + CLEAN.replace("ds,y", "day,sales"), "'sales'.*column 'ds': set --time"),
+        ('Our own title\nday,sales\n2024,"1,250"\n', "'sales'.*column 'ds': set --time"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("", "needs a header"),
         ("ds,y\n", "no rows"),
