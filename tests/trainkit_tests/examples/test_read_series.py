@@ -191,8 +191,8 @@ def test_an_absent_row_is_a_gap_or_on_request_a_zero(read):
 
 
 def test_rare_sales_are_daily_though_longer_gaps_are_commoner(read):
-    dates = DAYS[[0, 3, 4, 7, 10, 12, 15, 16, 20]]
-    assert list(read(dated(dates), absent_as_zero=True).series["y"].index) == list(DAYS[:21])
+    dates = DAYS[[0, 8, 9, 17, 18, 26, 34]]
+    assert list(read(dated(dates), absent_as_zero=True).series["y"].index) == list(DAYS)
 
 
 def test_a_series_with_no_values_is_named(read, capsys):
