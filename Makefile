@@ -57,8 +57,8 @@ bench: .venv-bench/stamp
 	.venv-bench/bin/python benchmarks/device.py $(ARGS)
 	$(MAKE) accuracy ARGS=
 
-accuracy: .venv/stamp
-	.venv/bin/python benchmarks/accuracy.py $(ARGS)
+accuracy: .venv-bench/stamp
+	.venv-bench/bin/python benchmarks/accuracy.py $(ARGS)
 
 .venv/stamp: tests/requirements.txt
 .venv-bench/stamp: benchmarks/requirements.txt
