@@ -66,6 +66,7 @@ def run(folder, when=None, whom="main", workers=0, persistent=False, **options):
     options.setdefault("epochs", 3)
     trainer = quiet(callbacks=hooks, checkpoint_path=folder / "run.pt", **options)
     loading = {"num_workers": workers, "persistent_workers": persistent}
+    loading["multiprocessing_context"] = "fork" if workers else None  # For the local classes.
     net = new_net(dropout=0.3)
     validation = Validation([(x, x[:1]) for x in Noisy().x], 4, **loading)
     trainer(net, None, DataLoader(Training(), 4, **loading), validation)

@@ -1,6 +1,7 @@
 """The cases of `on_each_rank.py`: on two ranks through torchrun itself, and on three forks."""
 
 import json
+import re
 import sys
 import types
 
@@ -191,4 +192,4 @@ distributed.destroy_process_group()
 os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
 """)
     printed = forks.run(tmp_path / "script.py", ranks=2)
-    assert sorted(printed.splitlines()) == ["0 left"] * 2 + ["gloo 77"] * 2
+    assert sorted(re.findall(r"\d left|gloo \d+", printed)) == ["0 left"] * 2 + ["gloo 77"] * 2

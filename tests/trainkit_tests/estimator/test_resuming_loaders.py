@@ -182,6 +182,7 @@ def test_no_sample_that_was_used_is_loaded_again(wrap, path):
     assert sorted(first.loaded[:12] + second.loaded) == list(range(20))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="its workers inherit a file")
 def test_nor_in_workers_which_still_see_the_users_dataset(path):
     class Logged(Noisy):
         def __getitem__(self, row):
@@ -189,7 +190,7 @@ def test_nor_in_workers_which_still_see_the_users_dataset(path):
             os.write(log, bytes([row]))
             return super().__getitem__(row)
 
-    loader = DataLoader(Logged(), 4, num_workers=2)
+    loader = DataLoader(Logged(), 4, num_workers=2, multiprocessing_context="fork")
     before = dict(vars(loader))
     for run in (
         lambda: interrupted(path, loader, 3, epochs=1),
