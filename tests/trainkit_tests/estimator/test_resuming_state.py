@@ -6,6 +6,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -269,12 +270,31 @@ def test_a_scheduler_with_no_state_or_with_another_in_it_resumes(schedule, path)
     assert resumed == {"used": whole[10], **{step: whole[step] for step in range(11, 16)}}
 
 
+def test_a_schedules_checksums_are_those_that_version_2_has(path):
+    def schedule(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 99))
+
+    rates_of(schedule, checkpoint_path=path)
+    state = torch.load(path, weights_only=True)["shared"]["updater"]["scheduler"]
+    assert state["initial checksums"]["_last_lr"] == 4181301294  # By 0.2.0, of numpy's 0.01.
+
+
 def test_a_scheduler_in_another_may_change_too(path):
     longer = functools.partial(WarmUp, length=30)
     rates_of(WarmUp, epochs=2, checkpoint_path=path)
     with pytest.warns(RuntimeWarning, match=r"differs from the checkpoint's in \['then'\]"):
         resumed = rates_of(longer, epochs=3, checkpoint_path=path)
     assert resumed[15] == rates_of(longer, epochs=3)[15]
+
+
+def test_other_first_weights_do_not_make_it_another_schedule(path):
+    for steps in 2, 4:
+        optimizer = torch.optim.SGD(nn.Linear(9, 9).parameters(), 0.1)
+        scheduler = WarmUp(optimizer)
+        for _ in Checkpoint(path, {"optimizer": optimizer, "scheduler": scheduler}).steps(steps):
+            optimizer.step()
+            scheduler.step()
+    assert (scheduler.last_epoch, scheduler.then.last_epoch) == (4, 1)
 
 
 @pytest.mark.parametrize("schedule", [SCHEDULES["cosine"](20), Halving, WarmUp])
