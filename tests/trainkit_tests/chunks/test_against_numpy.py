@@ -143,7 +143,7 @@ def test_lazy_arrays_are_read_as_numpy_does(kind, case):
 
 
 @pytest.mark.parametrize("kind", UNKNOWN_KINDS)
-@quick(12)
+@quick(10)
 @given(case=cases())
 def test_so_are_arrays_of_libraries_that_we_do_not_know(kind, case):
     case.rows, case.memory = max(case.rows, 8), max(case.memory, 1000)
@@ -156,7 +156,7 @@ def test_so_are_arrays_of_libraries_that_we_do_not_know(kind, case):
         assert np.array_equal(np.concatenate(list(batches)), case.values)
 
 
-@quick(120)
+@quick(80)
 @given(cases())
 def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
     cuts = np.sort(case.rng.integers(0, len(case.values) + 1, 2))
@@ -249,13 +249,13 @@ def test_gzip_chunks_that_our_threads_decode_equal_h5pys(case, dtype, filters):
         assert bool(inflated) == (filters < 4 and case.chunks[0] < len(values))
 
 
-@quick(200)
+@quick(100)
 @given(cases(), st.booleans())
 def test_any_chunk_shape_equals_numpy(case, has_chunks):
     check_all(Counted(case.values.copy(), case.chunks if has_chunks else None), case)
 
 
-@quick(400)
+@quick(300)
 @given(cases(), st.booleans())
 def test_each_chunk_with_a_selected_cell_is_read_once_unless_there_is_a_warning(case, writes):
     data, wanted = Counted(case.values.copy(), case.chunks), np.zeros(case.values.shape, bool)

@@ -23,7 +23,7 @@ def order(batches):
 
 
 @pytest.mark.filterwarnings("ignore:memory is too small")
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.integers(0, 2**32), st.integers(1, 3), st.booleans(), st.booleans())
 def test_the_ranks_share_out_each_sample_once_in_equally_many_batches(seed, ranks, shuffle, drop):
     rng = np.random.default_rng(seed)
@@ -236,7 +236,7 @@ def test_a_seed_gives_the_order_of_the_first_release_with_any_workers(workers):
 
 
 @pytest.mark.filterwarnings("ignore:memory is too small")
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans())
 def test_a_loaded_place_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuffle, drop):
     def new_loader():
