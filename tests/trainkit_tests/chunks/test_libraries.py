@@ -160,6 +160,11 @@ def test_concatenated_netcdf_files_are_read_and_written(form, tmp_path):
         assert np.array_equal(data[:], -np.tile(ramp(4, 2), (2, 1)))
 
 
+def test_astropy_is_not_asked_for_empty_rows_whose_axes_it_drops():
+    with stored("fits", ramp(4, 3, 2)) as data:
+        assert rows(FullView(data, nMca=2, mcaAxis=0, mcaSlice=slice(0), cache=0)).shape == (6, 0)
+
+
 def test_scaled_integers_of_nibabel_are_not_cut_short():
     with stored("nifti", ramp(3, 2) / 4) as data:
         with pytest.raises(ValueError, match=r"gave 0\.25, which int16 cannot hold.*dtype='f8'"):
