@@ -114,6 +114,9 @@ def test_an_executor_is_given_no_more_than_the_memory_holds():
 
 @pytest.mark.parametrize("where", ["read", "fn", "Ctrl-C"])
 def test_an_error_reaches_the_caller_and_ends_the_threads(where):
+    if where == "Ctrl-C" and os.name == "nt":
+        pytest.skip("there, os.kill ends the process")
+
     def fail(place, row):
         if row == 5 and place == where:
             raise OSError(place)
