@@ -86,7 +86,7 @@ def test_it_learns_resumes_and_writes_a_model_that_loads(run, tmp_path, caplog):
     before, after = run(text.encode())
     assert after < before / 5
     assert run(text.encode()) == [before, after]
-    assert "Resuming from" in caplog.text
+    assert "Nothing is left to train" in caplog.text
     as_windows_saves_it = text.replace("\n\n", "\r\n \r\n\r\n").encode("utf-8-sig")
     assert run(as_windows_saves_it, "--out=other") == [before, after]
     assert run(text.encode(), f"--model={tmp_path}/out/tiny-text", "--epochs=1")[0] == after

@@ -14,6 +14,7 @@ def bits(printed):
     return float(re.search(r"After 60 steps: (\S+) bits", printed)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_stopped_on_2_ranks_it_finishes_on_3_as_one_process_does(tmp_path):
     if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):

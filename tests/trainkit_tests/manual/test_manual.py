@@ -112,7 +112,9 @@ def test_the_vendoring_pages_commands(tmp_path):
     assert re.search(r'"""Ours.*# Theirs\n$', (shell.project / "checkpoint.py").read_text(), re.S)
 
 
-@pytest.mark.parametrize(("block", "machines"), [(0, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("block", "machines"), [(0, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_the_torchrun_commands(block, machines, tmp_path):
     shell, commands = Shell(tmp_path), blocks(SCALING, "sh")
     assert len(commands) == 4
