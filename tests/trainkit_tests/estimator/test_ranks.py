@@ -160,7 +160,7 @@ torch.distributed.init_process_group("gloo")
 net = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
 for call in (
     lambda: kit.PTSPredictor(net, 1, None, None, None, kit.Identity()).save("model.pt"),
-    lambda: kit.Checkpoint("run.pt", {}, per_rank={"net": net}),
+    lambda: next(kit.Checkpoint("run.pt", {}, per_rank={"net": net}).steps(1)),
     lambda: kit.Trainer().fit(net, [torch.ones(1, 4)]),
 ):
     try:

@@ -474,14 +474,12 @@ def test_a_frozen_backbone_is_stored_once(background, path):
     assert frozen + 2 * head < path.stat().st_size < frozen + 3 * head
 
 
-def test_a_long_list_of_floats_is_stored_as_one_tensor(path):
+def test_a_long_list_of_floats_that_version_2_stored_as_a_tensor_comes_back(path):
     values = [math.sqrt(i) for i in range(5000)]
-    state = {"floats": values, "mixed": [1, *values]}
-    Checkpoint(path, {}, per_rank={"meter": Holder(state)}).save()
-    stored = torch.load(path, weights_only=True)["ranks"][0]["meter"]
-    assert stored["floats"]["__floats__"].shape == (5000,)
+    stored = {"floats": {"__floats__": torch.tensor(values, dtype=torch.float64)}}
+    Checkpoint(path, {}, per_rank={"meter": Holder(stored)}).save()
     Checkpoint(path, {}, per_rank={"meter": (holder := Holder(None))})
-    assert repr(holder.state) == repr(state)
+    assert repr(holder.state) == repr({"floats": values})
 
 
 def test_a_dtype_a_size_and_the_class_of_a_dict_come_back(path):

@@ -203,7 +203,7 @@ def test_evaluate_agrees_with_validation_under_the_default_rule():
     trainer, data = quiet(epochs=1), batches([2, 5], seed=1)
     trainer.fit(net := new_net(dropout=0.5), batches(), data)
     assert trainer.evaluate(net, data) == {"loss": trainer.history[0]["validation_loss"]}
-    with pytest.raises(ValueError, match="batches is empty"):
+    with pytest.raises(ValueError, match="batches gave no batches that count"):
         trainer.evaluate(net, [])
 
 
