@@ -106,7 +106,7 @@ def take(path: Path, names: list[str]) -> str:
 
 
 def main() -> None:
-    homes = {}  # The file of each public name.
+    homes: dict[str, Path] = {}  # The file of each public name.
     for path in sorted(ROOT.glob("trainkit_*.py")):
         public = re.findall(r"^__all__ = (\[.*?\])", path.read_text("utf-8"), re.M | re.S)[0]
         homes |= dict.fromkeys(ast.literal_eval(public), path)

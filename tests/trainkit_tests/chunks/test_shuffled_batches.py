@@ -17,6 +17,8 @@ from trainkit_chunks import Concatenated, ShuffledBatches
 
 from .storage import KINDS, Counted, Zeros, peak_of, ramp, stored
 
+MODULE = ShuffledBatches.__module__  # These tests also run on a copy of that name alone.
+
 
 def order(batches):
     return np.concatenate(list(batches)).tolist()
@@ -157,7 +159,7 @@ def test_leaving_the_loop_does_not_wait_for_the_next_buffer(monkeypatch):
                 leaving.wait(10)
             return super().__getitem__(index)
 
-    monkeypatch.setattr("trainkit_chunks.wait", lambda reads, _: leaving.set() or wait(reads))
+    monkeypatch.setattr(f"{MODULE}.wait", lambda reads, _: leaving.set() or wait(reads))
     first_buffer, reading, leaving = 64, threading.Event(), threading.Event()
     data = Held(np.arange(6400), (10,))
     for _ in ShuffledBatches(data, 8, memory=640 * 40):
@@ -178,7 +180,7 @@ def test_a_pass_that_the_collector_frees_ends_quietly(collector, workers, monkey
                     gc.collect(0)
             return self.data[index]
 
-    monkeypatch.setattr("trainkit_chunks._CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr(f"{MODULE}._CLOSE_SECONDS", 0.01)
     monkeypatch.setattr("sys.unraisablehook", (errors := []).append)
     reading, lock, others = threading.Event(), threading.Lock(), set(threading.enumerate())
     options = {"shuffle": False, "memory": 640 * 40, "workers": workers}
