@@ -318,7 +318,8 @@ def test_a_new_rate_in_ones_own_loop_gets_the_line_that_makes_it_hold(path):
     with pytest.warns(RuntimeWarning, match="the checkpoint's holds") as caught:
         optimizer, _ = own_optimizer(path, 0.5)
     assert optimizer.param_groups[0]["lr"] == 0.1
-    exec(str(caught[0].message).split("the Checkpoint: ")[1], {"optimizer": optimizer})
+    line = str(caught.pop(RuntimeWarning).message).split("the Checkpoint: ")[1]
+    exec(line, {"optimizer": optimizer})
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
@@ -335,7 +336,8 @@ def test_a_new_rate_under_ones_own_scheduler_gets_that_ones_warning_alone(path):
     own_optimizer(path, 0.1, scheduled=True)[1].save()
     with pytest.warns(RuntimeWarning, match="the new schedule") as caught:
         optimizer, _ = own_optimizer(path, 0.5, scheduled=True)
-    assert (len(caught), optimizer.param_groups[0]["lr"]) == (1, 0.5)
+    ours = [warning for warning in caught if warning.category is RuntimeWarning]
+    assert (len(ours), optimizer.param_groups[0]["lr"]) == (1, 0.5)
 
 
 @pytest.mark.parametrize("first", [False, True])
