@@ -23,7 +23,8 @@ def counts(shape=SHAPE):
     return np.random.default_rng(1).poisson(5, shape).astype(np.float32)
 
 
-# The work is a sum of each row. To write, it is to turn each count c into 100 - c.
+# The work is a sum of each row. To write, it is to negate each count: contenders share a file, so
+# an edit must leave it as hard to compress as it was.
 
 
 def whole_pass(data, mask, axis, writes):
@@ -32,16 +33,16 @@ def whole_pass(data, mask, axis, writes):
     if not writes:
         return (by_row if mask is None else by_row[mask]).sum(-1)
     if mask is None:
-        np.subtract(100, values, out=values)
+        np.negative(values, out=values)
     else:
-        by_row[mask] = 100 - by_row[mask]
+        by_row[mask] = -by_row[mask]
     data[...] = values
 
 
 def with_view(module, data, mask, axis, writes, **options):
     view = module.MaskedView(data, mask, mcaAxis=axis, nMca=BLOCK, readonly=not writes, **options)
     for _, block in view.items():
-        np.subtract(100, block, out=block) if writes else block.sum(-1)
+        np.negative(block, out=block) if writes else block.sum(-1)
 
 
 def with_dask(data, mask, axis, writes):
@@ -49,7 +50,7 @@ def with_dask(data, mask, axis, writes):
 
     lazy = dask.array.from_array(data, chunks=data.chunks or (1, *data.shape[1:]))
     if writes:
-        edited = 100 - lazy if mask is None else dask.array.where(mask[..., None], 100 - lazy, lazy)
+        edited = -lazy if mask is None else dask.array.where(mask[..., None], -lazy, lazy)
         return edited.store(data, scheduler="synchronous")
     sums = lazy.sum(axis).compute(scheduler="synchronous")
     return sums if mask is None else sums[mask]
@@ -62,7 +63,7 @@ def with_iter_chunks(data, mask, axis, writes):
         rows = index[:axis] + index[axis + 1 :]
         picked, values = True if mask is None else mask[rows], data[index]
         if writes:
-            data[index] = np.where(np.expand_dims(picked, -1), 100 - values, values)
+            data[index] = np.where(np.expand_dims(picked, -1), -values, values)
         else:
             sums[rows] += values.sum(axis) * picked
 
@@ -138,7 +139,7 @@ def time_pymca(path, case, options, seconds=8):
         for _, block in view.items():
             if done and time.perf_counter() - start > seconds:
                 return (time.perf_counter() - start) * total / (done + len(block)), "  (scaled up)"
-            np.subtract(100, block, out=block) if writes else block.sum(-1)
+            np.negative(block, out=block) if writes else block.sum(-1)
             done += len(block)
     return time.perf_counter() - start, ""
 
