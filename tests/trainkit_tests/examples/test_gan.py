@@ -11,6 +11,7 @@ datasets = pytest.importorskip("sklearn.datasets")
 COMMAND = ROOT / "examples/gan.py", "--epochs=40"
 
 
+@pytest.mark.slow
 def test_stopped_by_signals_it_draws_the_picture_of_a_run_left_alone(tmp_path):
     run_python(*COMMAND, "--out=alone", cwd=tmp_path)
     options = {"cwd": tmp_path, "env": child_environment(), "stdout": subprocess.PIPE}

@@ -23,6 +23,7 @@ def inode(path):
     return path.stat().st_ino if path.exists() else None
 
 
+@pytest.mark.slow
 def test_killed_and_started_again_it_prints_what_it_would_have(tmp_path):
     expected = run_python(*COMMAND, "--out=alone", cwd=tmp_path)
     assert accuracy(expected) > 90
@@ -42,5 +43,6 @@ def test_killed_and_started_again_it_prints_what_it_would_have(tmp_path):
     assert done.stdout == expected.replace("alone", "out")
 
 
+@pytest.mark.slow
 def test_it_runs_under_torchrun_and_only_rank_0_reports(tmp_path):
     assert accuracy(run_on_two_ranks(*COMMAND, cwd=tmp_path)) > 90
