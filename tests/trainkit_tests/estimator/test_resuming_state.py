@@ -336,8 +336,8 @@ def test_a_new_rate_under_ones_own_scheduler_gets_that_ones_warning_alone(path):
     own_optimizer(path, 0.1, scheduled=True)[1].save()
     with pytest.warns(RuntimeWarning, match="the new schedule") as caught:
         optimizer, _ = own_optimizer(path, 0.5, scheduled=True)
-    ours = [warning for warning in caught if warning.category is RuntimeWarning]
-    assert (len(ours), optimizer.param_groups[0]["lr"]) == (1, 0.5)
+    told = [warning for warning in caught if "TypedStorage" not in str(warning.message)]
+    assert (len(told), optimizer.param_groups[0]["lr"]) == (1, 0.5)
 
 
 @pytest.mark.parametrize("first", [False, True])
