@@ -219,7 +219,7 @@ def long_logger(folder):
         "torch.save of its state": lambda: torch.save(logger.state_dict(), folder / "meters.pt"),
         "trainkit": Checkpoint(folder / "logger.pt", {}, per_rank={"logger": logger}).save,
     }
-    report("A save of a MetricLogger after 1M steps", race(contenders, 5), 1, "none", "s")
+    report("A save of a MetricLogger after 1M steps", race(contenders, 5), 1, "under 0.2 s", "s")
 
 
 # ---- A step --------------------------------------------------------------------------------------
