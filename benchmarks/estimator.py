@@ -61,6 +61,11 @@ def with_trainkit(batches):
     Trainer(EPOCHS).fit(MLP(), batches)
 
 
+def with_seed_and_path(batches):
+    with tempfile.TemporaryDirectory() as folder:
+        Trainer(1, seed=0, checkpoint_path=f"{folder}/run.pt").fit(MLP(), batches * EPOCHS)
+
+
 def with_compute_loss(batches):
     Trainer(EPOCHS, compute_loss=lambda net, batch: net(**batch)).fit(MLP(), batches)
 
@@ -133,13 +138,14 @@ def steps():
     loops = {
         "bare loop, no bar": bare_loop,
         "trainkit": with_trainkit,
+        "trainkit, with a seed and a path": with_seed_and_path,
         "trainkit, compute_loss": with_compute_loss,
         "trainkit, with a weight and a metric": with_a_dict,
         "ignite": with_ignite,
         "Lightning": with_lightning,
     }
     times = race({name: silenced(loop, batches) for name, loop in loops.items()}, rounds=21)
-    goal = "at most 1.1 times the bare loop"
+    goal = "at most 1.1 times the bare loop; with a seed and a path 1.2, and ahead of ignite"
     report("A step on a 16-32-4 MLP, fused Adam, bar on", times, EPOCHS * BATCHES, goal)
 
 

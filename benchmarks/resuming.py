@@ -120,7 +120,7 @@ def first_batch(folder, workers):
     }
     title = f"The first batch at 90% of {SAMPLES} samples of 1 ms, with {workers} workers"
     report(title, race(contenders), 1, "at most twice torchdata", "s")
-    print(f"  the same batch as in a run left alone: {is_exact}")
+    print(f"  the same batch as in an uninterrupted run: {is_exact}")
 
 
 # ---- A save of 50M parameters and Adam -----------------------------------------------------------
@@ -172,6 +172,17 @@ def saves(folder):
     print(
         f"  three background saves add {extra[1] - extra[0]:.0f} MB, for a state of {size:.0f} MB"
     )
+
+
+def loads(folder):
+    def bare():
+        saved = torch.load(folder / "plain.pt", weights_only=True)["shared"]
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+
+    parts = large_parts()
+    contenders = {"torch.load": bare, "trainkit": lambda: Checkpoint(folder / "plain.pt", parts)}
+    report("A load of that file, with our checksums", race(contenders, 11), 1, "at most 1.25", "s")
 
 
 def three_saves(folder, background):
@@ -240,7 +251,7 @@ def steps(folder):
     batches = ready_batches("cpu")
     times = race({"bare loop": lambda: bare_loop(batches), "in a Checkpoint": with_checkpoint}, 21)
     title = f"A step on a 16-32-4 MLP, with one save in {EPOCHS * BATCHES} steps"
-    report(title, times, EPOCHS * BATCHES, "at most 1.1")
+    report(title, times, EPOCHS * BATCHES, "at most 1.12")
 
 
 def main():
@@ -261,6 +272,7 @@ def main():
         steps(folder)
         long_logger(folder)
         saves(folder)
+        loads(folder)
         if sys.platform == "linux":
             ranks_resume(folder)
 

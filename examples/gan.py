@@ -1,4 +1,4 @@
-"""A loop of one's own that resumes: a GAN with two optimisers, on scikit-learn's digits.
+"""A loop of one's own that resumes: a GAN with two optimizers, on scikit-learn's digits.
 
 Kill it at any time, and start it again: it ends with the same picture. After SIGTERM it loses no
 step.

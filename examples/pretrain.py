@@ -9,7 +9,6 @@ import argparse
 import gc
 import math
 import os
-from datetime import timedelta
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -76,9 +75,9 @@ def train(args, pieces, device, rank, ranks):
     loader = DataLoader(training, BATCH // ranks, sampler=sampler, drop_last=True)
 
     parts = {"net": net, "optimizer": optimizer, "scheduler": scheduler}
-    checkpoint = Checkpoint(args.out / "pretrain.pt", parts, seed=0, every=timedelta(minutes=10))
+    checkpoint = Checkpoint(args.out / "pretrain.pt", parts, seed=0)
     batches = checkpoint.steps(args.steps, loader)
-    for batch in tqdm(batches, total=args.steps, initial=checkpoint.step, disable=rank > 0):
+    for batch in tqdm(batches, initial=batches.start_index, disable=rank > 0):
         optimizer.zero_grad()
         net(batch.to(device).long()).backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""Trains a network of GluonTS 0.17 on a chain of its steps, and lets its evaluators score that."""
+"""Trains a network of GluonTS 0.17 on its transforms, and has its evaluators score that."""
 
 import sys
 import tempfile
@@ -21,7 +21,10 @@ from gluonts.dataset.split import split  # noqa: E402
 from gluonts.ev.metrics import ND  # noqa: E402
 from gluonts.evaluation import Evaluator, make_evaluation_predictions  # noqa: E402
 from gluonts.model import evaluate_model  # noqa: E402
-from gluonts.model.forecast_generator import DistributionForecastGenerator  # noqa: E402
+from gluonts.model.forecast_generator import (  # noqa: E402
+    DistributionForecastGenerator,
+    SampleForecastGenerator,
+)
 from gluonts.torch.model.simple_feedforward import SimpleFeedForwardModel  # noqa: E402
 
 import trainkit_estimator as kit  # noqa: E402
@@ -82,11 +85,31 @@ def dataset():
     return PandasDataset(dict(table))
 
 
+class Repeating(torch.nn.Module):
+    def forward(self, past_target):
+        return past_target[:, None, :HORIZON].expand(-1, 100, -1)
+
+
+def check_samples_on_our_windows(whole):
+    """Its generator of samples needs the start of each forecast, which `SampleWindows` gives."""
+    settings = 32, HORIZON, "h", None, kit.SampleWindows(CONTEXT, HORIZON)
+    predictor = kit.PTSPredictor(
+        Repeating(), *settings, forecast_generator=SampleForecastGenerator()
+    )
+    totals, _ = Evaluator([0.5], num_workers=0)(
+        *make_evaluation_predictions(whole, predictor)[::-1]
+    )
+    print(f"GluonTS: ND {totals['ND']:.3f} for the day before, on SampleWindows")
+    if not totals["ND"] < 0.1:
+        sys.exit("The samples do not line up with the truth")
+
+
 def main():
     warnings.simplefilter("ignore")  # Of GluonTS's use of pandas.
     warnings.filterwarnings("error", category=RuntimeWarning, module="__main__")  # Ours.
     torch.set_num_threads(1)
     whole = dataset()
+    check_samples_on_our_windows(whole)
     validation, template = split(whole, offset=-HORIZON)
     training, _ = split(whole, offset=-2 * HORIZON)
     estimator = FeedForwardEstimator(kit.Trainer(4, 32, 40, 0.005, seed=0, progress=None))

@@ -42,5 +42,7 @@ def chosen_device(request):
     from torch._lazy import mark_step
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    with register_optimizer_step_post_hook(lambda *_: mark_step()):
+    from .models import scaling_on_lazy
+
+    with register_optimizer_step_post_hook(lambda *_: mark_step()), scaling_on_lazy():
         yield

@@ -47,13 +47,13 @@ def jitter(samples):
 
 class Validation(list):
     def __iter__(self):
-        if when == "validation" and len(trainer.history) == 2 and RANK == RANKS - 1:
+        if when == "validation" and len(trainer.history) == 1 and RANK == RANKS - 1:
             die()
         return super().__iter__()
 
 
 def save_half(content, file, save=torch.save, **options):
-    if when != "saving" or len(trainer.history) < 2 or not isinstance(content, dict):
+    if when != "saving" or len(trainer.history) < 2 or "shared" not in content:
         return save(content, file, **options)
     save(content, whole := io.BytesIO())
     file.write(whole.getvalue()[: whole.tell() // 2])
@@ -72,6 +72,7 @@ if __name__ == "__main__":
         epochs=30,
         learning_rate=0.1,
         scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98),
+        scheduler_every="update",
         accumulate_batches=2,
         patience=2,
         callbacks=[Hooks(on_step)],

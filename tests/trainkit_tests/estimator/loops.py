@@ -57,9 +57,15 @@ def interrupted(path, loader, until, **options):
         train(path, loader, until=until, **options)
 
 
+def new_process():
+    """Forget which files this process has written, as a new one would not know."""
+    Checkpoint.__init__.__globals__["_WRITES"].clear()
+
+
 @contextlib.contextmanager
 def global_seed(seed):
-    """Stands for the RNGs that a new process starts with."""
+    """Stands for a new process, and the generators that it starts with."""
+    new_process()
     python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[DEVICE] * (DEVICE.type == "cuda")):
         random.seed(seed)
@@ -73,9 +79,9 @@ def global_seed(seed):
 
 
 def assert_resumes(path, new_loader, stops, **options):
-    """Stop a run after each of `stops` in turn. It must go as one with no checkpoint does."""
+    """Stop a run after each of `stops` in turn. It must go as an uninterrupted one does."""
     with global_seed(0):
-        weights, losses = train(None, new_loader(), **options)
+        weights, losses = train(path.with_suffix(".whole"), new_loader(), **options)
     for process, stop in enumerate(stops):
         with global_seed(process):
             interrupted(path, new_loader(), stop, **options)

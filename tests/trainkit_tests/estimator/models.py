@@ -1,8 +1,11 @@
 """Small networks, estimators and data that the estimator's tests share."""
 
 import contextlib
+import importlib.util
 import os
 import signal
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,7 +35,7 @@ class Regression(nn.Module):
 
     def forward(self, x, y=None):
         guess = self.layers(x)
-        return guess if y is None else (guess - y) ** 2
+        return guess if y is None else ((guess - y) ** 2).mean()
 
 
 class RegressionEstimator(PTSEstimator):
@@ -169,6 +172,10 @@ def token_loss(net, tokens):
     }
 
 
+def by_update(scheduler):
+    return {"scheduler": scheduler, "scheduler_every": "update"}
+
+
 def plain_sgd(parameters):
     return torch.optim.SGD(parameters, 0.5)
 
@@ -205,3 +212,23 @@ def full_disk(room):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def timm_schedulers():
+    """Import `timm.scheduler` alone. The whole package needs a torchvision built for this torch."""
+    if "timm.scheduler" not in sys.modules:
+        spec = importlib.util.find_spec("timm") or pytest.skip("needs timm")
+        with mock.patch.dict(sys.modules, timm=importlib.util.module_from_spec(spec)):
+            return importlib.import_module("timm.scheduler")
+    return sys.modules["timm.scheduler"]
+
+
+def scaling_on_lazy():
+    """The lazy device gives float64 gradients to a product of two scalars, also in a bare loop."""
+
+    def share(value, part, whole, real=Trainer.fit.__globals__["_share"]):
+        if not torch.is_tensor(value):
+            return real(value, part, whole)
+        return real(value.expand(2), part, whole).mean()
+
+    return mock.patch.dict(Trainer.fit.__globals__, _share=share)

@@ -15,6 +15,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as recomputed
+from torch.utils.data import DataLoader, DistributedSampler
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trainkit_estimator import Checkpoint, Identity, SampleWindows, TrainDataLoader
@@ -46,7 +47,8 @@ def train(name, batch_size):
     """Return the history and the weights."""
     cls, data, settings = ESTIMATORS[name]
     trainer = quiet(batch_size=batch_size, learning_rate=0.01, seed=1, **settings)
-    net = cls(trainer).train_model(data, data).trained_net
+    validation = [{"target": [*s["target"], 0, 1]} for s in data] if data is SERIES else data
+    net = cls(trainer).train_model(data, validation).trained_net
     return [trainer.history, [x for weight in net.parameters() for x in weight.flatten().tolist()]]
 
 
@@ -120,7 +122,9 @@ def grown():
             state.optimizer.add_param_group({"params": net.layers[-1].parameters()})
 
     net = new_net()
-    quiet(callbacks=[Hooks(epoch=grow)]).fit(net, batches(seed=rank))
+    torch.manual_seed(rank)
+    options = {"checkpoint_path": f"{sys.argv[1]}/grown.pt", "seed": None}
+    quiet(callbacks=[Hooks(epoch=grow)], **options).fit(net, batches(seed=rank))
     return flat(net)
 
 
@@ -156,6 +160,52 @@ def masked(rank, ranks):
         net := new_net(), batches()[:2]
     )
     return flat(net)
+
+
+def with_temperature(rank, ranks):
+    """The optimizer has a parameter outside the network, which each rank starts otherwise."""
+    net, scale, (whole,) = new_net(), torch.nn.Parameter(torch.tensor(1.0 + rank)), batches([6])
+    trainer = quiet(
+        compute_loss=lambda net, b: (scale * net(b["x"]) - b["y"]) ** 2,
+        optimizer=lambda parameters: torch.optim.SGD([*parameters, scale], 0.05),
+    )
+    trainer.fit(net, [{name: rows[rank::ranks] for name, rows in whole.items()}] * 2)
+    return [*flat(net), scale.item()]
+
+
+def padded_validation():
+    """One sample in five is right, and it is the one that the sampler would pad with."""
+    data = [1.0, 0.0, 0.0, 0.0, 0.0]
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data, shuffle=False))
+    trainer = quiet(epochs=1, compute_loss=lambda net, b: {"loss": net.bias.sum(), "accuracy": b})
+    trainer.fit(net := torch.nn.Linear(1, 1), [torch.ones(1)], loader)
+    return trainer.history[0]["validation_accuracy"], trainer.evaluate(net, loader)["accuracy"]
+
+
+def refusal(function, *arguments):
+    try:
+        function(*arguments)
+    except (ValueError, RuntimeError, KeyError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def stage(path, where):
+    """Each rank has a layer of its own, under the same names. Return its weight, restored."""
+    for value in float(rank), -1:
+        layer = torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(layer.weight, value)
+        parts = {"parts": {}, where: {"stage": layer}}
+        Checkpoint(path, **parts).save()
+    return layer.weight.item()
+
+
+def failing_validation(path):
+    class Failing(list):
+        def __iter__(self):
+            return iter(self[:] if rank else {}["missing"])
+
+    message = refusal(quiet(checkpoint_path=path).fit, new_net(), batches(), Failing(batches()))
+    return message, torch.load(path, weights_only=True)["step"]
 
 
 def saves_alone(path, every):
@@ -211,7 +261,7 @@ def from_shards(count):
 def recomputing(reentrant, wrap=lambda net: net):
     class Net(torch.nn.Sequential):
         def forward(self, x, y):
-            return (recomputed(self[1], self[0](x), use_reentrant=reentrant) - y) ** 2
+            return (recomputed(self[1], self[0](x), use_reentrant=reentrant) - y).square().mean()
 
     net = Net(new_net().layers[0], new_net().layers[-1])
     quiet().fit(wrap(net), batches(seed=rank))
@@ -261,6 +311,17 @@ if __name__ == "__main__":
     results["unfrozen"] = [unfrozen(rank, ranks), unfrozen(rank, ranks, DistributedDataParallel)]
     results["grown"] = grown()
     results["watched"] = watched()
+    results["temperature"] = [with_temperature(rank, ranks)]
+    results["padded"] = padded_validation()
+    uneven = batches([4] * (2 if rank else 10))
+    results["uneven"] = [refusal(quiet().fit, new_net(), data) for data in (uneven, Stream(uneven))]
+    split = table()[rank::ranks]
+    results["split"] = [
+        refusal(RegressionEstimator().train, data) for data in (split, Stream(split))
+    ]
+    results["shared stage"] = refusal(stage, f"{sys.argv[1]}/shared.pt", "parts")
+    results["own stage"] = stage(f"{sys.argv[1]}/stage.pt", "per_rank")
+    results["failing validation"] = failing_validation(f"{sys.argv[1]}/failing.pt")
     results["own buffers"] = own_buffers()
     results["masked"] = masked(rank, ranks)
     results["saves alone"] = [saves_alone(f"{sys.argv[1]}/{n}.pt", n) for n in (None, 1)]

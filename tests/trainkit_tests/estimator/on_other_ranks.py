@@ -3,7 +3,6 @@
 Each drawn program is killed at each stage but the last. Each rank writes what it saw, as JSON.
 """
 
-import contextlib
 import importlib.util
 import json
 import logging
@@ -20,7 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trainkit_estimator import Checkpoint, Identity, TrainDataLoader
-from trainkit_tests.estimator.models import Hooks, Stream, new_net, quiet
+from trainkit_tests.estimator.models import Stream, new_net, quiet
 
 STAGES = 2, 3, 1, 2  # The ranks.
 EXACT = (
@@ -121,26 +120,6 @@ def run(program, path, batch_size, most, rank=0, ranks=1):
     return {"seen": seen, "draws": draws, "weights": weights, "history": trainer.history}
 
 
-def scheduled(path, batch_size, accumulate):
-    def kill(state):
-        updates.append(state.step)
-        if len(updates) == 2:
-            raise Killed
-
-    loader = new_loader("sampler", 48, batch_size, rank, ranks)
-    trainer = quiet(
-        compute_loss=lambda net, batch: net(torch.ones(1, 3), 0),
-        scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1),
-        accumulate_batches=accumulate,
-        checkpoint_path=path,
-        checkpoint_every=1,
-        callbacks=[Hooks(update=kill)],
-    )
-    updates = []
-    with contextlib.suppress(Killed):
-        trainer.fit(new_net(), loader)
-
-
 def own_parts(path):
     mine = {"rank": None}
     checkpoint = Checkpoint(path, {}, per_rank={"mine": mine})
@@ -172,9 +151,6 @@ if __name__ == "__main__":
             most = [*program["steps"], None][stage]
             settings = folder / f"{seed}.pt", program["batch sizes"][ranks], most, rank, ranks
             results[seed] = noting(run, program, *settings)
-    results["same batch"] = noting(scheduled, folder / "same.pt", 6 // ranks, 1)
-    results["accumulated"] = noting(scheduled, folder / "accumulated.pt", 1, 6 // ranks)
-    results["other batch"] = noting(scheduled, folder / "other.pt", 2, 1)
     results["own parts"] = noting(own_parts, folder / "own.pt")
     (folder / f"{stage} {rank}.json").write_text(json.dumps(results))
     if ranks > 1:

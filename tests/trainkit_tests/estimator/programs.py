@@ -38,6 +38,33 @@ class Flowing(IterableDataset):
         return (self.data[row] for row in range(len(self.data)))
 
 
+class Drawing:
+    """A sampler that draws each index only as it is asked for."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return (random.randrange(self.size) for _ in range(self.size))
+
+
+class Prefetching:
+    """A wrapper that stays one batch ahead, as timm's and accelerate's do."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        held = []
+        for batch in self.loader:
+            yield from held
+            held = [batch]
+        yield from held
+
+
 def ours(size, kind, noise, batches):
     def load(entry):
         return {"x": x[entry["row"]] + noise(), "y": x[entry["row"]].sum(0, keepdim=True)}
@@ -76,8 +103,8 @@ def torch_noise():
     return torch.rand(()).item()
 
 
-# Each is built from the number of its samples. These can be indexed, so none may get a warning.
-INDEXED = {
+# Each is built from the number of its samples.
+LOADERS = {
     "list": lambda size: list(DataLoader(OwnNoise(size, random.Random(0)), 4)),
     "shuffled": lambda size: DataLoader(Noisy(size), 4, shuffle=True),
     "generator": lambda size: DataLoader(Noisy(size), 4, shuffle=True, generator=seeded(1)),
@@ -89,14 +116,16 @@ INDEXED = {
     "ours, one pass": lambda size: ours(size, list, random.random, None),
     "torchdata": torchdata,
     "chunks": chunks,
-}
-STREAMS = {
+    "workers and dataset's generator": lambda size: DataLoader(
+        OwnNoise(size, np.random.default_rng(0)), 4, num_workers=1
+    ),
+    "wrapper": lambda size: Prefetching(DataLoader(Noisy(size), 4, shuffle=True)),
+    "lazy sampler": lambda size: DataLoader(Noisy(size), 4, sampler=Drawing(size)),
     "iterable dataset": lambda size: DataLoader(Flowing(size), 4),
     "our stream": lambda size: ours(size, Stream, float, 4),
     "our random stream": lambda size: ours(size, Stream, torch_noise, 4),
     "our random stream, one pass": lambda size: ours(size, Stream, np.random.rand, None),
 }
-LOADERS = INDEXED | STREAMS
 NEEDS = {"torchdata": "torchdata", "chunks": "trainkit_chunks"}
 VALIDATIONS = None, "list", "shuffled", "generator", "dataset's generator", "chunks", "ours"
 # For a loop that gives each epoch a loader of its own.
@@ -145,11 +174,12 @@ def fit(program, path, length, kill, net):
         seed=program["seed"],
         learning_rate=0.05,
         scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5),
+        scheduler_every="update",
         accumulate_batches=program["group"],
         steps_per_epoch=program["steps"],
         callbacks=[Hooks(on_step)],
         checkpoint_path=path,
-        **(saves if path else {}),
+        **saves,
     )
     validation = program["validation"] and LOADERS[program["validation"]](8)
     trainer.fit(net, LOADERS[program["loader"]](program["size"]), validation)
@@ -165,13 +195,13 @@ def own_loop(program, path, length, kill, net):
         if checkpoint.step - len(group) < (kill or 0) <= checkpoint.step:
             raise Killed
         optimizer.zero_grad()
-        loss = notes["scale"] * sum(map(loss_of, group))
+        loss = notes["scale"] * local["scale"] * sum(map(loss_of, group))
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
         notes["total"] += loss.detach()
 
-    optimizer = torch.optim.Adam(net.parameters(), 0.05)
+    optimizer, local = torch.optim.Adam(net.parameters(), 0.05), {"scale": 1}
     losses, notes, augmenting = (
         [],
         {"scale": 1, "total": torch.zeros((), device=DEVICE)},
@@ -190,7 +220,8 @@ def own_loop(program, path, length, kill, net):
             update(batches)
         return losses, notes["total"].item()
     for epoch in checkpoint.epochs(length):
-        notes["scale"] = 1 + random.random() + augmenting.random()
+        notes["scale"] *= 0.9  # The code before `batches` runs again in a resumed epoch.
+        local["scale"] = 1 + random.random() + augmenting.random()
         loader = renew(size, epoch) if renew else loader
         for batches in checkpoint.batches(loader, steps=program["steps"], group=group):
             update(batches)
@@ -202,7 +233,7 @@ def own_loop(program, path, length, kill, net):
 def run(program, path, length, kill, process):
     """Return the weights and the history, or None if it was killed."""
     net = new_net(dropout=program["dropout"], norm=program["size"] == 12).to(DEVICE)
-    is_new = path is None or not path.exists()
+    is_new = not path.exists()
     with global_seed(0 if is_new else process):
         try:
             history = (fit if program["loop"] == "trainer" else own_loop)(
@@ -214,10 +245,10 @@ def run(program, path, length, kill, process):
 
 
 def outcome(program, runs, path):
-    """Return whether the runs ended as one left alone does, and what they were warned of."""
+    """Return whether the runs ended as an uninterrupted one does, and what they were warned of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        alone = run(program, None, runs[-1][0], None, 0)
+        alone = run(program, path.with_suffix(".whole"), runs[-1][0], None, 0)
         for process, (length, kill) in enumerate(runs, 1):
             resumed = run(program, path, length, kill, process)
     told = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]

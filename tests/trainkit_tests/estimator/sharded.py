@@ -34,7 +34,9 @@ if ranks > 1:
 optimizer = torch.optim.Adam(net.parameters(), 0.1)
 average = {name: weight.detach().clone() for name, weight in net.named_parameters()}
 parts = {"optimizer": optimizer, "net": net, "average": average}
-checkpoint = Checkpoint(folder / "run.pt", parts, every=2, background=way == "background")
+checkpoint = Checkpoint(
+    folder / "run.pt", parts, every=2, background=way != "killed", keep=1 + (way == "keep")
+)
 if way == "killed":
     os.replace = die_before_renaming
 for step in checkpoint.steps(steps):

@@ -14,11 +14,12 @@ from torch.utils.data import DataLoader
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trainkit_tests.estimator.loops import Noisy
 from trainkit_tests.estimator.models import Hooks, full_disk, new_net, quiet
+from trainkit_tests.estimator.programs import Prefetching
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def run(folder, when=None, whom="main", workers=0, persistent=False, **options):
+def run(folder, when=None, whom="main", workers=0, persistent=False, wrapped=False, **options):
     """Train for 3 epochs of 5 steps, and send SIGTERM at `when` to `whom`."""
 
     def send():
@@ -42,7 +43,7 @@ def run(folder, when=None, whom="main", workers=0, persistent=False, **options):
     class Validation(DataLoader):
         def __iter__(self):
             for place, batch in enumerate(super().__iter__()):
-                if when == "validation" and len(trainer.history) == 2 and place == 1:
+                if when == "validation" and len(trainer.history) == 1 and place == 1:
                     send()
                 note(f"validation {place}")
                 yield batch
@@ -69,7 +70,8 @@ def run(folder, when=None, whom="main", workers=0, persistent=False, **options):
     loading["multiprocessing_context"] = "fork" if workers else None  # For the local classes.
     net = new_net(dropout=0.3)
     validation = Validation([(x, x[:1]) for x in Noisy().x], 4, **loading)
-    trainer(net, None, DataLoader(Training(), 4, **loading), validation)
+    training = DataLoader(Training(), 4, **loading)
+    trainer(net, None, Prefetching(training) if wrapped else training, validation)
     weights = [weight.tolist() for weight in net.parameters()]
     (folder / f"result {RANK}").write_text(json.dumps([trainer.history, weights]))
 

@@ -58,7 +58,7 @@ def test_a_batch_weighs_as_many_rows_as_its_first_input_with_a_length(batch, row
 
 
 def test_one_name_is_not_taken_for_a_list_of_letters():
-    with pytest.raises(TypeError, match=r"got 'xy': use \['xy'\]"):
+    with pytest.raises(TypeError, match="a list of names, or None; got 'xy'"):
         fed({"xy": torch.ones(1)}, input_names="xy")
 
 
@@ -77,7 +77,7 @@ def test_a_tensor_goes_to_the_networks_device():
 
 
 def test_batches_in_the_place_of_the_names_do_not_train_on_the_validation_data():
-    with pytest.raises(TypeError, match="input_names must hold names, got a tuple: pass None"):
+    with pytest.raises(TypeError, match="input_names must be a list of names, or None"):
         quiet()(nn.Linear(1, 1), [(torch.ones(1),)], [(torch.ones(1),)])
 
 

@@ -25,6 +25,7 @@ from .models import (
     plain_sgd,
     quiet,
     results,
+    scaling_on_lazy,
     table,
     texts,
     token_loss,
@@ -187,11 +188,13 @@ def test_the_best_weights_are_kept_on_the_cpu(lazy, monkeypatch):
     assert devices == {"cpu"}
 
 
-def test_a_network_on_a_device_is_not_trained_on_the_cpu_in_silence(lazy):
-    with pytest.warns(RuntimeWarning, match="moved to the CPU.*pass device="):
-        Trainer(1, progress=None).fit(net := new_net().to(lazy), batches())
+def test_with_no_device_a_network_stays_where_it_is(lazy):
+    trainer, net = Trainer(1, optimizer=plain_sgd, progress=None), new_net().to(lazy)
+    trainer.fit(net, batches())
+    trainer.evaluate(net, batches())
+    assert next(net.parameters()).device == lazy
+    Trainer(1, device="cpu", progress=None).fit(net, batches())
     assert next(net.parameters()).is_cpu
-    Trainer(1, device="cpu", progress=None).fit(new_net().to(lazy), batches())
 
 
 def test_the_default_bar_waits_for_a_device_only_once_a_second(lazy, monkeypatch):
@@ -215,3 +218,19 @@ def test_float64_goes_to_mps_as_float32(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", to)
     with pytest.raises(LookupError, match=r"float32, 'mps'"):
         quiet(device="mps").evaluate(nn.Linear(1, 1), [torch.ones(1, 1, dtype=torch.float64)])
+
+
+def test_accumulated_gradients_leave_the_memory_that_a_cuda_graph_would_reuse(lazy):
+    def note(gradient):
+        firsts.append(weight.grad)
+
+    net, firsts, later = new_net().to(lazy), [], []
+    weight = net.layers[0].weight
+    if not hasattr(weight, "register_post_accumulate_grad_hook"):
+        pytest.skip("needs torch 2.1")
+    weight.register_post_accumulate_grad_hook(note)
+    hooks = [Hooks(lambda state: later.append(weight.grad))]
+    options = {"optimizer": plain_sgd, "accumulate_batches": 2, "callbacks": hooks}
+    with scaling_on_lazy():
+        quiet(epochs=1, device=lazy, **options).fit(net, batches([4, 4]))
+    assert later[0] is later[1] is not firsts[0]

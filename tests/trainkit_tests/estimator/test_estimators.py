@@ -100,7 +100,7 @@ def test_unusable_training_data_is_refused(data, error, message):
 )
 def test_short_gappy_and_constant_series_give_finite_forecasts(series):
     data = [{"target": series}]
-    forecasts = results(ForecastEstimator().train(data, data), data)
+    forecasts = results(ForecastEstimator().train(data, [{"target": [*series, 1]}]), data)
     assert forecasts.shape == (1, 2)
     assert np.isfinite(forecasts).all()
 
@@ -142,7 +142,7 @@ def test_training_and_predicting_leave_the_entries_as_they_were():
 
     data = table()
     before = copy.deepcopy(data)
-    results(InPlace().train(data, data), data)
+    results(InPlace().train(data, data), unlabelled(data))
     np.testing.assert_equal(data, before)
 
 
@@ -194,7 +194,7 @@ def test_a_transformation_that_drops_entries_in_prediction_is_an_error():
             return itertools.islice(entries, 0, None, 2)
 
     with pytest.raises(ValueError, match="made 10 entries out of 20"):
-        results(predictor_of(new_net(), EveryOther()), table())
+        results(predictor_of(new_net(), EveryOther()), unlabelled(table()))
 
 
 def test_other_unusable_arguments_are_named_at_the_call():

@@ -31,7 +31,7 @@ torch.cuda.manual_seed_all = lambda seed: print("seeded")
 net = torch.nn.Linear(2, 1)
 # Not Adam, which itself asks for the current stream wherever there is a GPU.
 trainer = kit.Trainer(1, seed=0, optimizer=lambda parameters: torch.optim.SGD(parameters, 1))
-trainer.fit(net, [torch.ones(3, 2)], [torch.ones(3, 2)])
+trainer.fit(net, [torch.ones(2)], [torch.ones(2)])
 print(torch.cuda.is_initialized())
 """)
     assert forks.run(tmp_path / "script.py") == "False\n"
@@ -169,7 +169,37 @@ import os, torch, trainkit_estimator as kit
 class Fail(kit.Callback):
     def on_step_end(self, state):
         assert os.environ["RANK"] == "0"
-kit.Trainer(device="cuda", callbacks=[Fail()]).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
+kit.Trainer(device="cuda", callbacks=[Fail()]).fit(torch.nn.Linear(1, 1), [torch.ones(1)])
 """)
     done = forks.attempt(tmp_path / "script.py", ranks=2)
     assert (done.returncode, "AssertionError" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fully_shard_resumes_on_one_rank(device, forks, tmp_path):
+    if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("this torch has no fully_shard")
+    (tmp_path / "script.py").write_text(f"""
+import os, torch, trainkit_estimator as kit
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+backend = "gloo" if "{device}" == "cpu" else "cpu:gloo,cuda:nccl"
+distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+mesh = init_device_mesh("{device}", (1,))
+def run(path, steps, policy):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    fully_shard(net, mesh=mesh, offload_policy=policy)
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+    for _ in kit.Checkpoint(path, {{"net": net, "optimizer": optimizer}}, seed=0).steps(steps):
+        optimizer.zero_grad()
+        net(torch.randn(3, 4, device="{device}")).square().mean().backward()
+        optimizer.step()
+    return net.state_dict()["0.weight"].to_local().tolist()
+for name, policy in ("a.pt", OffloadPolicy()), ("b.pt", CPUOffloadPolicy(pin_memory=False)):
+    run(name, 2, policy)
+    print(run(name, 4, policy) == run(None, 4, policy), flush=True)
+os._exit(0)
+""")
+    assert forks.run(tmp_path / "script.py").split() == ["True", "True"]

@@ -307,6 +307,8 @@ def test_torchs_two_kinds_of_dataset_are_told_apart():
 def test_a_group_that_no_launcher_started_gives_the_rank(monkeypatch):
     for name, value in ("is_initialized", True), ("get_rank", 1), ("get_world_size", 2):
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "gloo")
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *_: None)
     assert len(ids(TrainDataLoader(numbered(12), Identity(), 2, None, None))) == 6
 
 
@@ -361,9 +363,10 @@ def test_the_stored_sample_of_the_loaders_state_still_loads(more):
 @pytest.mark.parametrize("count", [3, None])
 def test_a_stream_whose_held_back_entries_come_out_otherwise_is_told(count):
     def new_loader():
-        noise = AdhocTransform(lambda entry: {**entry, "id": np.random.rand() * (entry["id"] == 7)})
+        noise = AdhocTransform(lambda entry: {**entry, "id": rng.random() * (entry["id"] == 7)})
         return TrainDataLoader(Stream(numbered(20)), noise, 2, None, count)
 
+    rng = np.random.default_rng(0)
     first, second = new_loader(), new_loader()
     next(iter(first))
     second.load_state_dict(first.state_dict())
@@ -442,3 +445,23 @@ def test_an_object_whose_copy_needs_arguments_is_shared():
     (entry,) = AdhocTransform(dict)([{"labels": labels}], is_train=True)
     assert entry["labels"] == labels
     assert entry["labels"] is not labels
+
+
+class Jitter(Identity):
+    """Adds a random number, and drops some entries: the loader cannot know how many are left."""
+
+    def __call__(self, entries, is_train):
+        return ({"id": e["id"] + np.random.rand()} for e in entries if torch.rand(()) < 0.8)
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.parametrize("count", [9, None])
+@pytest.mark.parametrize(
+    "transform", [Jitter(), AdhocTransform(lambda entry: {"id": entry["id"] + np.random.rand()})]
+)
+def test_random_transforms_depend_only_on_the_seed_and_the_position(kind, count, transform):
+    first, second = (TrainDataLoader(kind(numbered(600)), transform, 50, None, count) for _ in "12")
+    taken = iter(first)
+    assert len(ids(itertools.islice(taken, 6))) == 300
+    second.load_state_dict(first.state_dict())
+    assert ids(second) == ids(taken) != []

@@ -35,7 +35,7 @@ def adding(name, values):
     ("settings", "expected"),
     [
         ({}, (5, 5)),
-        ({"monitor": "validation_score"}, (4, 5)),
+        ({"monitor": "validation_score", "maximize": False}, (4, 5)),
         ({"monitor": "validation_score", "maximize": True}, (2, 5)),
         ({"monitor": "validation_score", "maximize": True, "patience": 2}, (2, 4)),
         ({"monitor": "train_score", "maximize": True, "patience": 2, "validates": False}, (3, 5)),
@@ -50,7 +50,10 @@ def test_the_monitored_key_picks_the_weights_and_counts_for_patience(settings, e
 @pytest.mark.parametrize(("patience", "epochs"), [(None, 5), (2, 4)])
 def test_a_callback_may_add_it_and_nan_is_never_best(name, patience, epochs):
     callback = adding(name, [math.nan, torch.tensor(1), math.nan, 2, 3])
-    assert run(callback, monitor=name, patience=patience, validates=False) == (2, epochs)
+    assert run(callback, monitor=name, maximize=False, patience=patience, validates=False) == (
+        2,
+        epochs,
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,20 +68,31 @@ def test_a_callback_may_add_it_and_nan_is_never_best(name, patience, epochs):
 )
 def test_a_key_that_cannot_be_monitored_is_an_error(callbacks, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        run(*callbacks, **settings)
+        run(*callbacks, maximize=False, **settings)
 
 
 def test_the_best_weights_resume(path):
     options = {"monitor": "validation_score", "maximize": True, "checkpoint_path": path}
     run(epochs=3, **options)
     assert run(**options) == (2, 5)
-    assert run(monitor=None, checkpoint_path=path) == (5, 5)
 
 
-def test_values_of_another_key_are_not_compared_with_the_old_best(path):
+@pytest.mark.parametrize(
+    ("settings", "difference", "expected"),
+    [
+        ({"monitor": "validation_score", "maximize": False}, "monitor='validation_loss'", (4, 5)),
+        ({"monitor": None}, "monitor='validation_loss', not None", (5, 5)),
+        ({"maximize": True}, "maximize=False, not True", (3, 5)),
+        ({"validates": False}, "validation=True, not False", (5, 5)),
+    ],
+)
+def test_what_would_lose_the_best_weights_needs_strict_false(settings, difference, expected, path):
     run(epochs=2, checkpoint_path=path)
-    with pytest.warns(RuntimeWarning, match="picked by monitor='validation_loss', maximize=False"):
-        assert run(monitor="validation_score", checkpoint_path=path) == (4, 5)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"another run: it has {difference}.*strict=False"):
+        run(checkpoint_path=path, **settings)
+    assert path.read_bytes() == before
+    assert run(checkpoint_path=path, strict=False, **settings) == expected
 
 
 def rates(scheduler, *callbacks, **settings):
@@ -98,8 +112,8 @@ def test_a_scheduler_can_step_by_epoch_and_resumes_only_so(path):
     options = {"scheduler_every": "epoch", "checkpoint_path": path}
     assert rates(halving, epochs=2, **options) == [0.5, 0.5, 0.25, 0.25]
     assert rates(halving, epochs=3, **options) == [0.125, 0.125]
-    with pytest.raises(ValueError, match=r"another scheduler: .* by epoch"):
-        rates(halving, epochs=4, checkpoint_path=path)
+    with pytest.raises(ValueError, match="it has scheduler_every='epoch', not 'update'"):
+        rates(halving, epochs=4, scheduler_every="update", checkpoint_path=path)
 
 
 def test_a_plateau_scheduler_follows_the_monitored_key_if_their_directions_agree():
@@ -122,9 +136,10 @@ def test_an_update_that_float16_skips_steps_no_scheduler_and_calls_no_hook(optim
         epochs=1,
         optimizer=optimizer,
         scheduler=lambda o: schedulers.append(ExponentialLR(o, 0.5)) or schedulers[0],
+        scheduler_every="update",
         autocast_dtype=torch.float16,
         callbacks=[Hooks(update=lambda state: seen.append(state.step))],
-    ).fit(nn.Linear(1, 1), [torch.ones(1, 1)] * 3)  # The first scale is too large for float16.
+    )(nn.Linear(1, 1), None, [torch.ones(1, 1)] * 3)  # The first scale is too large for float16.
     assert (seen, schedulers[0].last_epoch) == ([2, 3], 2)
 
 
@@ -136,8 +151,6 @@ def test_weight_decay_is_adams():
         theirs, batches()
     )
     assert same_weights(ours, theirs)
-    with pytest.warns(RuntimeWarning, match="weight_decay=0.5 is unused"):
-        quiet(weight_decay=0.5, optimizer=plain_sgd).fit(ours, batches())
 
 
 @pytest.mark.parametrize(

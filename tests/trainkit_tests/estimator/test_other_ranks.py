@@ -44,7 +44,7 @@ def test_each_sample_comes_once_or_the_user_is_told(stages, seed):
     assert len(set(draws)) == len(draws)
     if kind == "other":
         assert told or not any(program["steps"])
-        assert not told or any("some may repeat or be missed" in message for message in told)
+        assert not told or any("may repeat or be missed" in message for message in told)
         return
     assert told == []
     slack = 0 if program["is_alike"] else max(STAGES) - 1  # The padding, or the tail.
@@ -64,27 +64,9 @@ def test_each_sample_comes_once_or_the_user_is_told(stages, seed):
         assert runs[-1]["weights"] == pytest.approx(alone["weights"], abs=1e-5)
 
 
-def test_what_changed_is_logged_by_rank_0(stages):
-    first, *others = stages("same batch")[1]
-    assert first["logged"][:-1] == [
-        "The world size was 2, and is now 3",
-        "The batch size was 3, and is now 2",
-    ]
-    assert [run["logged"] for run in others] == [[], []]
-
-
-@pytest.mark.parametrize(
-    ("case", "warnings"), [("same batch", 0), ("accumulated", 0), ("other batch", 1)]
-)
-def test_a_scheduler_is_warned_of_only_if_there_are_more_updates(stages, case, warnings):
-    told = [[message for run in stage for message in run["told"]] for stage in stages(case)]
-    assert list(map(len, told)) == [0, 0, warnings, 0]
-    assert all("OneCycleLR raises" in message for message in told[2])
-
-
-def test_the_ranks_that_remain_keep_their_own_parts_and_one_warning_names_them(stages):
+def test_the_ranks_that_remain_keep_their_own_parts_and_rank_0_logs_it(stages):
     _, three, _, two = stages("own parts")
     assert [[run["rank"] for run in stage] for stage in (three, two)] == [[0, 1, None], [0, None]]
     assert [run["steps"] for run in three] == [[3, 4]] * 3
-    (message,) = [message for run in three for message in run["told"]]
-    assert "each has its own ['mine']" in message
+    assert three[0]["logged"][0].startswith("The world size was 2, and is now 3. The per_rank")
+    assert [run["logged"] for run in three[1:]] == [[], []]

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import itertools
 import random
 import threading
 from datetime import timedelta
@@ -16,7 +15,7 @@ from tqdm import tqdm
 
 from trainkit_estimator import Checkpoint
 
-from .loops import Noisy, assert_resumes, global_seed
+from .loops import Noisy, assert_resumes, global_seed, new_process
 from .models import (
     Bar,
     Hooks,
@@ -156,24 +155,6 @@ def test_parts_are_restored_as_the_checkpoint_is_built(path):
     assert same_weights(net, wrapped.module)
 
 
-def test_a_part_that_comes_or_goes_gets_a_warning_and_one_renamed_an_error(path):
-    Checkpoint(path, {"a": new_net()}).save()
-    for parts in {}, {"a": new_net(), "b": new_net()}:
-        with pytest.warns(RuntimeWarning, match=r"another set of parts: it has \['a'\]"):
-            Checkpoint(path, parts)
-    with pytest.raises(ValueError, match=r"it has \['a'\], and this run has \['b'\]"):
-        Checkpoint(path, {"b": new_net()})
-
-
-def test_another_class_of_optimiser_is_refused(path):
-    def parts(optimizer):
-        return {"net": (net := new_net()), "g_optimizer": optimizer(net.parameters())}
-
-    Checkpoint(path, parts(torch.optim.Adam)).save()
-    with pytest.raises(ValueError, match="another g_optimizer: it has Adam, and this run has RMS"):
-        Checkpoint(path, parts(torch.optim.RMSprop))
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -184,7 +165,7 @@ def test_another_class_of_optimiser_is_refused(path):
         ({"path": Path("gs://bucket/run.pt")}, ValueError, "path must be on a disk"),
         ({"per_rank": {"n": 3}}, TypeError, r"per_rank\['n'\] is a int.*in a dict"),
         ({"every": timedelta(0)}, ValueError, "every must be a time above 0"),
-        ({"per_rank": {"batches": new_net()}}, ValueError, "rename it"),
+        ({"keep": 0}, ValueError, "keep must be at least 1"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"every": 0}, ValueError, "every must be at least 1"),
     ],
@@ -202,7 +183,7 @@ def test_misuse_of_the_loop_is_refused_at_the_call():
     with pytest.raises(RuntimeError, match="inside the loop over epochs"):
         checkpoint.batches([1])
     next(epochs := checkpoint.epochs(2))
-    with pytest.raises(TypeError, match="loader must be a collection, got one dict"):
+    with pytest.raises(TypeError, match="loader is a dict: pass one loader, or give steps"):
         checkpoint.batches({"x": 1})
     with pytest.raises(ValueError, match="group must be at least 1"):
         checkpoint.batches([1], group=0)
@@ -216,7 +197,7 @@ def test_misuse_of_the_loop_is_refused_at_the_call():
 
 @pytest.mark.parametrize("steps", [None, 3])
 def test_a_loader_that_does_not_start_again_is_an_error(steps):
-    with pytest.raises(ValueError, match="loader gave no batches in epoch"):
+    with pytest.raises(ValueError, match="loader gave no batches in its pass 2"):
         seen(Checkpoint(None, {}), iter([1, 2]), steps=steps)
 
 
@@ -246,10 +227,10 @@ def test_a_background_run_resumes_to_the_same_bits(path):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Holds each `torch.save` back until it is set."""
+    """Holds each `torch.save` in the background back until it is set."""
 
     def save(*arguments, save=torch.save):
-        assert gate.wait(60)
+        assert threading.current_thread() is threading.main_thread() or gate.wait(60)
         save(*arguments)
 
     gate = threading.Event()
@@ -297,16 +278,9 @@ def test_the_trainers_new_arguments_are_checked():
         quiet(steps_per_epoch=0)
 
 
-def test_a_run_that_a_callback_stopped_says_so_when_it_is_started_again(path, caplog):
-    for _ in range(2):
-        quiet(checkpoint_path=path, callbacks=[Hooks(lambda state: True)])(
-            new_net(), None, batches()
-        )
-    assert caplog.messages[0].startswith("A callback stopped the run")
-
-
 def test_a_finished_run_says_that_nothing_is_left(path, caplog):
     for _ in range(2):
+        new_process()
         seen(Checkpoint(path, {}), [7])
         quiet(checkpoint_path=path.with_name("fit.pt")).fit(new_net(), batches())
     assert [message.split(":")[0] for message in caplog.messages] == [
@@ -314,9 +288,9 @@ def test_a_finished_run_says_that_nothing_is_left(path, caplog):
     ] * 2
 
 
-def test_a_second_for_goes_on_with_the_same_epochs(path):
+def test_a_second_for_continues_the_same_loop(path):
     epochs = Checkpoint(path, {}).epochs(5)
-    assert [list(itertools.islice(epochs, 2)), next(epochs), list(epochs)] == [[1, 2], 3, [4, 5]]
+    assert [next(epochs), next(epochs), list(epochs)] == [1, 2, [3, 4, 5]]
 
 
 def test_an_interrupted_loop_that_is_collected_later_leaves_the_next_ones_draws_alone(path):
@@ -382,36 +356,136 @@ def test_steps_in_several_calls_draw_as_in_one(has_file, path):
 def test_steps_checks_its_arguments_at_the_call():
     with pytest.raises(TypeError, match="n must be an integer"):
         Checkpoint(None, {}).steps(1e5)
-    with pytest.raises(TypeError, match="loader must be a collection"):
+    with pytest.raises(TypeError, match=r"loader\['x'\] must be a collection"):
         Checkpoint(None, {}).steps(1, {"x": 1})
 
 
-def test_a_save_comes_in_the_step_after_its_time_has_passed(path, monkeypatch):
-    def tick(state):
-        now[0] += 25
-        saved.append(path.exists() and saved_step(path))
-
+@pytest.mark.parametrize(("every", "seconds"), [({}, 250), ({"every": timedelta(minutes=1)}, 25)])
+def test_a_save_follows_the_step_in_which_its_time_has_passed(every, seconds, path, monkeypatch):
     now, saved = [0], []
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    options = {"checkpoint_path": path, "checkpoint_every": timedelta(minutes=1)}
-    quiet(epochs=1, callbacks=[Hooks(tick)], **options).fit(new_net(), batches([4] * 9))
-    assert saved == [0, 0, 0, 0, 4, 4, 4, 4, 8]
+    for _ in Checkpoint(path, {}, **every).steps(8):
+        now[0] += seconds
+        saved.append(path.exists() and saved_step(path))
+    assert saved == [0, 0, 0, 3, 3, 3, 6, 6]
 
 
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_a_run_that_is_given_more_epochs_leaves_a_renewed_generator_alone(is_constant, path):
     def orders(path, epochs):
-        checkpoint, found = Checkpoint(path, {}), []
+        checkpoint, found = Checkpoint(path, {}, seed=0), []
         for epoch in checkpoint.epochs(epochs):
             generator = torch.Generator().manual_seed(0 if is_constant else epoch)
             loader = DataLoader(range(9), 9, shuffle=True, generator=generator)
             found += [batch.tolist() for batch in checkpoint.batches(loader)]
         return found
 
-    assert orders(path, 2) + orders(path, 3) + orders(path, 4) == orders(None, 4)
-    orders(short := path.with_name("short.pt"), 1)
-    if is_constant:  # One epoch cannot show that it is built anew.
-        with pytest.warns(RuntimeWarning, match="renews its loader's generator in each epoch"):
-            orders(short, 3)
+    assert orders(path, 1) + orders(path, 3) + orders(path, 4) == orders(None, 4)
+
+
+def test_a_loop_has_the_whole_length_and_the_index_that_it_starts_at(path):
+    def indices(stop, **options):
+        checkpoint, found = Checkpoint(path, {}, every=1), []
+        for _ in checkpoint.epochs(1):
+            left = checkpoint.batches(DataLoader(range(12), 2), **options)
+            for index, _ in enumerate(left, left.start_index):
+                if index == stop:
+                    return found
+                found.append((index, len(left)))
+        return found
+
+    assert indices(2) == [(0, 6), (1, 6)]
+    assert indices(None, group=2) == [(1, 3), (2, 3)]
+    steps = Checkpoint(path, {}).steps(10)
+    assert (steps.start_index, len(steps)) == (6, 10)
+
+
+def test_a_stream_gives_a_loop_no_length():
+    checkpoint = Checkpoint(None, {})
+    for _ in checkpoint.epochs(1):
+        with pytest.raises(TypeError, match="no length"):
+            len(left := checkpoint.batches(Stream([1])))
+        assert list(left) == [1]
+
+
+def test_each_of_several_loaders_keeps_its_own_position(path):
+    def run(path, n):
+        loaders = {
+            "labelled": DataLoader(Noisy(6), 2, shuffle=True),
+            "other": DataLoader(Noisy(20), 4, shuffle=True),
+        }
+        steps = Checkpoint(path, {}, seed=0).steps(n, loaders)
+        return [{name: x.tolist() for name, (x, _) in batch.items()} for batch in steps]
+
+    whole = run(None, 11)
+    assert run(path, 4) + run(path, 6) + run(path, 11) == whole
+    assert [len(x) for x in whole[0].values()] == [2, 4]
+    assert len({str(batch["labelled"]) for batch in whole}) == 11
+    with pytest.raises(ValueError, match=r"its loaders are \['labelled', 'other'\], not \[None\]"):
+        list(Checkpoint(path, {}, seed=0).steps(12, [1]))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("stop", [2, 6, 11, 13])
+def test_a_save_waits_for_the_optimizers_step(stop, by_hand, path):
+    def run(path, stop=None):
+        net = new_net()
+        optimizer = torch.optim.Adam(net.parameters(), 0.1)
+        every = None if by_hand else 1
+        checkpoint = Checkpoint(path, {"net": net, "optimizer": optimizer}, every=every)
+        for _ in checkpoint.epochs(2):
+            left = checkpoint.batches(batches([4] * 10))  # Two are carried into the next epoch.
+            for index, batch in enumerate(left, left.start_index):
+                if checkpoint.step == stop:
+                    return None
+                net(**batch).backward()
+                if index % 4 == 3:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if by_hand:
+                    checkpoint.save()
+        return net
+
+    run(path, stop)
+    assert (path.exists() and saved_step(path)) == min(stop // 4 * 4, 8)
+    assert same_weights(run(path), run(None))
+
+
+def test_a_group_keeps_batches_that_the_loader_refills():
+    def refilling():
+        batch = {"x": np.zeros(1)}
+        for batch["x"][0] in range(3):
+            yield batch
+
+    ((*_, group),) = seen(Checkpoint(None, {}), refilling(), 1, group=3)
+    assert [batch["x"].item() for batch in group] == [0, 1, 2]
+
+
+def test_an_error_in_the_loader_skips_no_batch():
+    class Flaky(Stream):
+        def __iter__(self):
+            for entry in self.entries:
+                if entry == 2 and not failed:
+                    failed.append(entry)
+                    raise OSError
+                yield entry
+
+    failed, checkpoint, loader = [], Checkpoint(None, {}, seed=0), Flaky(range(5))
+    with pytest.raises(OSError):  # noqa: PT011
+        list(checkpoint.steps(4, loader))
+    assert list(checkpoint.steps(4, loader)) == [2, 3]
+
+
+@pytest.mark.parametrize("library", ["trainkit_progress", "trainkit_metrics"])
+def test_a_bar_and_a_logger_start_where_the_run_is_and_its_end_is_saved(library, path, capsys):
+    kit = pytest.importorskip(library)
+    list(Checkpoint(path, {}).steps(20))
+    checkpoint = Checkpoint(path, {}, every=2)
+    if library == "trainkit_progress":
+        bar = kit.PauseAwareTqdm(checkpoint.steps(25))
+        checkpoint.around_save = bar.paused
+        assert (bar.n, bar.total, list(bar), bar.n) == (20, 25, [21, 22, 23, 24, 25], 25)
     else:
-        assert orders(short, 3) == orders(None, 3)[1:]
+        steps = kit.MetricLogger().log_every(checkpoint.steps(25), 100, "", 25, checkpoint.step)
+        assert list(steps) == [21, 22, 23, 24, 25]
+    assert saved_step(path) == 25

@@ -55,6 +55,7 @@ def test_the_users_ddp_shares_gradients_once_an_update_even_if_it_is_compiled(ru
     [
         ("by tokens", lambda: on_each_rank.by_tokens(0, 1, accumulate=1)),
         ("by elements", lambda: on_each_rank.by_elements(0, 1)),
+        ("temperature", lambda: on_each_rank.with_temperature(0, 1)),
         ("unfrozen", lambda: on_each_rank.unfrozen(0, 1)),
     ],
 )
@@ -79,12 +80,37 @@ def test_a_batch_with_no_elements_on_one_rank_counts_for_nothing(run):
     )
 
 
+def test_validation_counts_no_padding_of_a_distributed_sampler(run):
+    assert set(map(tuple, run.each("padded"))) == {(0.2, 0.2)}
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("uneven", "steps_per_epoch"), ("split", "give all ranks the whole dataset")],
+)
+def test_data_that_would_never_be_seen_is_refused_on_all_ranks(run, case, message):
+    assert {message in str(found) for each in run.each(case) for found in each} == {True}
+
+
+def test_a_pipelines_stages_are_refused_as_parts_and_restored_per_rank(run):
+    assert {
+        "stage.weight differs between ranks" in found for found in run.each("shared stage")
+    } == {True}
+    assert run.each("own stage") == list(range(len(run.each("own stage"))))
+
+
+def test_validation_that_fails_on_one_rank_is_saved_and_raised_by_all(run):
+    first, *others = run.each("failing validation")
+    assert first == ["KeyError: 'missing'", 5]
+    assert others == [["RuntimeError: Validation failed on another rank", 5]] * len(others)
+
+
 def test_a_save_on_one_rank_is_an_error_on_all(run):
     for messages in run.each("saves alone"):
         assert [message.count("call it on every rank") for message in messages] == [1, 1]
 
 
-def test_rank_0s_clock_decides_when_all_save_and_a_step_has_one_exchange(run):
+def test_rank_0s_clock_decides_when_all_save_and_a_step_has_one_collective(run):
     assert set(map(tuple, run.each("timed"))) == {(3, 1)}
 
 
@@ -175,21 +201,21 @@ os._exit(0)
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
 
 
-def test_beside_another_backend_one_gloo_group_is_made_with_the_users_timeout(forks, tmp_path):
+def test_beside_another_backend_one_gloo_group_is_made_with_a_long_timeout(forks, tmp_path):
     (tmp_path / "script.py").write_text("""
 import datetime, gc, os, time, torch, torch.distributed.nn, trainkit_estimator as kit
 from torch import distributed
 def new_group(real=distributed.new_group, **options):
-    os.write(1, f"{options['backend']} {options['timeout'].seconds}\\n".encode())
+    os.write(1, f"{options['backend']} {options['timeout'].days}\\n".encode())
     return real(**options)
 distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=77))
 distributed.new_group, distributed.get_backend = new_group, lambda *_: "nccl"
 for _ in range(3):
-    kit.Trainer(1, progress=None).fit(torch.nn.Linear(1, 1), [torch.ones(1, 1)])
+    kit.Trainer(1, progress=None).fit(torch.nn.Linear(1, 1), [torch.ones(1)])
 gc.collect()
 time.sleep(0.05)  # Else torch 2.0 can hang: see docs/scaling.md.
 distributed.destroy_process_group()
-os.write(1, f"{len(kit._SIDE_GROUPS)} left\\n".encode())
+os.write(1, f"{len(kit._GLOO_GROUPS)} left\\n".encode())
 """)
     printed = forks.run(tmp_path / "script.py", ranks=2)
-    assert sorted(re.findall(r"\d left|gloo \d+", printed)) == ["0 left"] * 2 + ["gloo 77"] * 2
+    assert sorted(re.findall(r"\d left|gloo \d+", printed)) == ["0 left"] * 2 + ["gloo 1"] * 2

@@ -101,11 +101,11 @@ def remote_net(reads):
 
 @pytest.mark.parametrize(("every", "draws"), [(10**9, 0), (40, 2)])
 def test_an_accelerators_loss_is_read_only_to_draw_and_to_end_a_pass(every, draws):
-    # With no drawing, more than 1,024 losses wait, and are packed.
+    # With no drawing, more than 1,024 losses would wait, so they are read once on the way.
     reads, train, validation = [], batches([2] * (110 if draws else 1100)), batches()
     remote = quiet(epochs=1, progress=Bar(every), logger=Logger())
     remote(remote_net(reads), None, train, validation)
-    assert len(reads) == draws + 2
+    assert len(reads) == (draws or 1) + 2
     local = quiet(epochs=1)
     local(new_net(), None, train, validation)
     assert remote.history == local.history
@@ -184,9 +184,12 @@ def test_a_callback_sees_the_latest_steps_loss():
 
 
 def test_an_unread_loss_survives_the_reuse_of_its_tensor():
-    trainers = [quiet(callbacks=[Hooks(lambda state: state.loss.zero_() is None)]), quiet()]
+    outputs = []
+    trainers = [quiet(callbacks=[Hooks(lambda state: outputs[-1].zero_() is None)]), quiet()]
     for trainer in trainers:
-        trainer(remote_net([]), None, batches())
+        net = remote_net([])
+        net.register_forward_hook(lambda module, inputs, loss: outputs.append(loss.detach()))
+        trainer(net, None, batches())
     assert trainers[0].history == trainers[1].history
 
 

@@ -1,9 +1,10 @@
 """Each kind of loader goes back to its place: exactly, without loading what was used, checked."""
 
 import itertools
+import math
 import os
 import random
-import zipfile
+import time
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from trainkit_estimator import AdhocTransform, Checkpoint, SampleWindows, TrainD
 
 from .loops import Noisy, assert_resumes, interrupted, train
 from .models import Stream
+from .programs import Flowing
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:'set_vital' is deprecated",  # torchdata's call of torch.
@@ -28,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*use of fork",
 )
 SOME_STEPS = 1, 3, 5, 8
-NO_LONGER = "no longer the one that was saved"
+OTHER_BITS = "cannot be seeded from outside, so the bits will differ"
+PROBES = 8  # The samples that a fingerprint takes.
 
 
 def seeded(seed=3):
@@ -138,16 +141,19 @@ WITH_WORKERS = {
     "generator in the dataset": lambda: DataLoader(
         OwnNoise(np.random.default_rng(0)), 4, num_workers=2
     ),
-    "torchdata": lambda: stateful(Noisy(), 4, shuffle=True, num_workers=2),
+    "torchdata, with no augmentation": lambda: stateful(
+        [(x, x[:1]) for x in Noisy().x], 4, True, num_workers=2, generator=seeded()
+    ),
+    "stream": lambda: DataLoader(Flowing(10), 4, num_workers=2),
 }
 
 
 @pytest.mark.parametrize("name", WITH_WORKERS)
-def test_workers_augment_as_in_a_run_left_alone(name, path):
+def test_workers_augment_as_in_an_uninterrupted_run(name, path):
     assert_resumes(path, WITH_WORKERS[name], SOME_STEPS, epochs=2)
 
 
-def test_unseeded_workers_are_replayed(path):
+def test_workers_resume_with_no_seed_too(path):
     assert_resumes(path, WITH_WORKERS["seeded"], [1, 8], epochs=2, seed=None)
 
 
@@ -179,7 +185,8 @@ def test_a_new_loader_in_each_epoch_resumes(path):
 def test_no_sample_that_was_used_is_loaded_again(wrap, path):
     interrupted(path, wrap(first := Noisy()), 3, epochs=1)
     train(path, wrap(second := Noisy()), epochs=1)
-    assert sorted(first.loaded[:12] + second.loaded) == list(range(20))
+    assert sorted(first.loaded[-16:-4] + second.loaded[-8:]) == list(range(20))
+    assert len(second.loaded) <= 8 + PROBES
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="its workers inherit a file")
@@ -199,7 +206,7 @@ def test_nor_in_workers_which_still_see_the_users_dataset(path):
         log = os.open(path.with_name("log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
         run()
         os.close(log)
-    assert sorted(path.with_name("log").read_bytes()) == list(range(12, 20))
+    assert sorted(path.with_name("log").read_bytes()[PROBES:]) == list(range(12, 20))
     assert vars(loader) == before
 
 
@@ -259,11 +266,6 @@ if __name__ == "__main__":
     assert spawned == default
 
 
-@pytest.mark.parametrize("stop", [1, 3])
-def test_state_that_a_skip_misses_is_found_by_replaying(stop, path):
-    assert_resumes(path, lambda: DataLoader(Counting(), 4, num_workers=2), [stop], epochs=1)
-
-
 def changed():
     data = Noisy()
     data.x += 1
@@ -273,24 +275,104 @@ def changed():
 @pytest.mark.parametrize("every", [1, None])
 @pytest.mark.parametrize(
     "wrap",
-    [lambda data: DataLoader(data, 4), lambda data: stateful(data, 4), ours],
-    ids=["torch", "torchdata", "ours"],
+    [
+        lambda data: DataLoader(data, 4),
+        lambda data: DataLoader(data, 4, num_workers=1),
+        lambda data: stateful(data, 4),
+        lambda data: list(DataLoader([(x, x[:1]) for x in data.x], 4)),
+    ],
+    ids=["torch", "workers", "torchdata", "list"],
 )
-def test_changed_data_gets_one_warning_and_the_run_goes_on_from_its_place(wrap, every, path):
+def test_other_data_needs_strict_false(wrap, every, path):
     interrupted(path, wrap(Noisy()), 7, every=every)
-    with pytest.warns(RuntimeWarning, match=NO_LONGER) as caught:
-        _, losses = train(path, wrap(changed()))
-    assert [w.filename.endswith("loops.py") for w in caught if w.category is RuntimeWarning] == [1]
-    assert len(losses) == (8 if every else 10)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"its dataset has other samples.*strict=False"):
+        train(path, wrap(changed()))
+    assert path.read_bytes() == before
+    assert len(train(path, wrap(changed()), strict=False)[1]) == (8 if every else 10)
 
 
-def test_persistent_workers_that_remember_get_the_warning(path):
-    def new_loader():
-        return DataLoader(Counting(), 4, num_workers=1, persistent_workers=True)
+def test_a_dataset_that_another_machine_rounds_otherwise_or_keeps_elsewhere_is_the_same(path):
+    def steps(n, error, folder):
+        data = [{"x": x * (1 + error), "file": str(folder / "a.png")} for x in Noisy().x]
+        return len(list(Checkpoint(path, {}).steps(n, DataLoader(data, 4))))
 
-    interrupted(path, new_loader(), 7, every=None)
-    with pytest.warns(RuntimeWarning, match=NO_LONGER):
-        train(path, new_loader())
+    assert steps(2, 0, path / "job 1") + steps(4, 3e-7, path / "job 2") == 4
+
+
+def test_a_stream_that_replays_otherwise_gets_a_warning(path, caplog):
+    interrupted(path, Stream(Placed().batches), 3)
+    with pytest.warns(RuntimeWarning, match="The replayed pass begins with another batch"):
+        train(path, Stream(Placed().batches[::-1]))
+    assert "Replaying 3 batches of the loader" in caplog.messages
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        super().__init__()
+        library = pytest.importorskip("albumentations")
+        self.transform = library.Compose([library.GaussNoise(p=0.5)], seed=1)
+
+    def __getitem__(self, row):
+        return row, self.transform(image=np.full((4, 4, 3), 0.5, np.float32))["image"]
+
+
+class Numbered(Counting):
+    def __getitem__(self, row):
+        return row, super().__getitem__(row)
+
+
+class NumberedNoise(Noisy):
+    def __getitem__(self, row):
+        return row, super().__getitem__(row)
+
+
+UNSEEDED = {
+    "albumentations": lambda: DataLoader(Augmented(), 4, shuffle=True),
+    "albumentations in workers": lambda: DataLoader(Augmented(), 4, shuffle=True, num_workers=2),
+    "a counter": lambda: DataLoader(Numbered(), 4, shuffle=True),
+    "torchdata's workers": lambda: stateful(NumberedNoise(), 4, shuffle=True, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEDED)
+def test_randomness_out_of_reach_resumes_with_each_sample_once_and_a_warning(
+    name, path, monkeypatch
+):
+    def rows(n):
+        steps = Checkpoint(path, {}, seed=0).steps(n, UNSEEDED[name]())
+        return [row for rows, _ in steps for row in rows.tolist()]
+
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # Else it asks a server for its version.
+    first = rows(2)
+    with pytest.warns(RuntimeWarning, match=OTHER_BITS) as caught:
+        assert sorted(first + rows(5)) == list(range(20))
+    assert [w.filename for w in caught if w.category is RuntimeWarning] == [__file__]
+
+
+def test_workers_get_another_base_seed_in_each_epoch():
+    loader = DataLoader([0], num_workers=1, collate_fn=initial_seed)
+    assert len(set(Checkpoint(None, {}, seed=0).steps(3, loader))) == 3
+
+
+def initial_seed(samples):
+    return torch.initial_seed(), get_worker_info().seed
+
+
+def test_a_generator_that_the_ranks_share_draws_alike_under_other_seeds():
+    class Shuffling(IterableDataset):
+        def __init__(self):
+            self.rng = random.Random(1)
+
+        def __iter__(self):
+            return iter(self.rng.sample(range(9), 9))
+
+    orders = [
+        list(Checkpoint(None, {}, seed=seed).steps(18, DataLoader(Shuffling(), None)))
+        for seed in (0, 1)
+    ]
+    assert orders[0] == orders[1]
+    assert orders[0][:9] != orders[0][9:]
 
 
 @pytest.mark.parametrize("every", [1, None])
@@ -302,31 +384,22 @@ def test_a_state_is_not_given_to_a_loader_that_could_not_read_it(every, path):
     assert len(train(path, new_loader(workers=0))[1]) == (8 if every else 10)
 
 
-def test_a_finished_run_goes_on_with_fewer_samples(path):
-    train(path, stateful(Noisy(), 4, shuffle=True), epochs=1)
-    with pytest.warns(RuntimeWarning, match="another (epoch length|dataset size)"):
-        assert len(train(path, stateful(Noisy(8), 4, shuffle=True))[1]) == 4
-
-
-def test_another_length_gets_its_own_warning_and_no_second(path):
-    interrupted(path, DataLoader(Noisy(), 4, shuffle=True), 2)
-    with pytest.warns(RuntimeWarning) as caught:
-        train(path, DataLoader(Noisy(19), 4, shuffle=True))
-    (warning,) = [each for each in caught if each.category is RuntimeWarning]
-    assert "another dataset size: it has 20, and this run has 19" in str(warning.message)
-
-
-@pytest.mark.parametrize("kept", [0, 5])
-def test_a_file_whose_note_of_the_next_batch_was_cut_short_resumes(kept, path):
-    expected, _ = train(None, LOADERS["shuffled"]())
-    interrupted(path, LOADERS["shuffled"](), 7, every=None)
-    with zipfile.ZipFile(path) as archive:
-        length = len(archive.comment)
-    assert length > kept
-    assert torch.load(path, weights_only=True)["step"] == 5
-    whole = path.read_bytes()
-    path.write_bytes(whole[: -length - 2] + b"\0\0" + whole[-length:][:kept])
-    assert train(path, LOADERS["shuffled"]())[0] == expected
+@pytest.mark.parametrize("sizes", [(4, 3, 5), (2, 7, 1)])
+@pytest.mark.parametrize(
+    "sampler", [lambda data: None, lambda data: DistributedSampler(data, 1, 0)]
+)
+def test_another_batch_size_keeps_the_position_in_samples(sizes, sampler, path):
+    rows, starts = [], []
+    for size, most in zip(sizes, (2, 1, 99)):
+        checkpoint, order = Checkpoint(path, {}, every=1), sampler(range(30))
+        for _ in checkpoint.epochs(1):
+            left = checkpoint.batches(DataLoader(range(30), size, order is None, order))
+            starts.append((left.start_index, math.ceil(len(rows) / size)))
+            rows += [row for batch in itertools.islice(left, most) for row in batch.tolist()]
+            checkpoint.save()
+            break
+    assert sorted(rows) == list(range(30)) != rows
+    assert all(start == expected for start, expected in starts)
 
 
 def test_set_epoch_reaches_every_sampler_and_an_iterable_dataset_once():
@@ -350,10 +423,31 @@ def test_set_epoch_reaches_every_sampler_and_an_iterable_dataset_once():
     assert first != second
 
 
+def test_a_loader_with_no_set_epoch_keeps_its_own_count_of_passes(path):
+    class Counted(Placed):
+        passes = 0
+
+        def __iter__(self):
+            yield from ((x + self.passes, y) for x, y in super().__iter__())
+            self.passes += 1
+            self.used = 0
+
+        def state_dict(self):
+            return {"used": self.used, "passes": self.passes}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.passes = state["passes"]
+
+    assert_resumes(path, Counted, [5, 10], every=None)
+
+
 @pytest.mark.skipif(not hasattr(DataLoader([0]), "in_order"), reason="this torch has no in_order")
-def test_a_loader_that_keeps_no_order_is_told_in_the_midst_of_a_pass(path):
-    loader = DataLoader(Noisy(), 4, num_workers=1, in_order=False)
-    interrupted(path, loader, 2, epochs=1)
-    with pytest.warns(RuntimeWarning, match="With in_order=False, samples may repeat"):
-        train(path, loader, epochs=1)
-    assert len(train(path, loader, epochs=2)[1]) == 5
+def test_a_loader_that_need_not_keep_its_order_keeps_it():
+    loader = DataLoader(range(6), num_workers=2, in_order=False, collate_fn=slow_at_first)
+    assert list(Checkpoint(None, {}, seed=0).steps(6, loader)) == list(range(6))
+
+
+def slow_at_first(samples):
+    time.sleep(0.2 * (samples == [0]))
+    return samples[0]

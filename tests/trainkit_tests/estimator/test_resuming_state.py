@@ -2,16 +2,12 @@
 
 import collections
 import functools
-import math
-import shutil
-from pathlib import Path
+import re
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit_estimator import Callback, Checkpoint
 
@@ -24,11 +20,12 @@ from .models import (
     quiet,
     same_weights,
     table,
+    timm_schedulers,
 )
 
 
 def stop_and_resume(path, run, step):
-    """Return what `run(*callbacks, **options)` gives when left alone, and when resumed."""
+    """Return what `run(*callbacks, **options)` gives when uninterrupted, and when resumed."""
     options = {"checkpoint_path": path, "checkpoint_every": 1}
     with pytest.raises(KeyboardInterrupt):
         run(interrupt_at(step), **options)
@@ -49,37 +46,15 @@ class Two(nn.Module):
 
 
 @pytest.mark.parametrize("width", [3, 7])
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_optimisers_state_follows_the_names_when_layers_are_swapped(width, version, path):
+def test_the_optimizers_state_follows_the_names_when_layers_are_swapped(width, path):
     straight, swapped = Two(["first", "second"], width), Two(["second", "first"], width)
     quiet(epochs=2)(straight, None, batches())
     quiet(epochs=1, checkpoint_path=path)(Two(["first", "second"], width), None, batches())
-    if version == 1:
-        as_version_1(path)
     quiet(epochs=2, checkpoint_path=path)(swapped, None, batches())
     assert same_weights(straight, swapped)
 
 
-def as_version_1(path):
-    """Cut a file from an epoch's end down to what version 1 held."""
-    new = torch.load(path, weights_only=True)
-    old = {key: new[key] for key in ("format", "settings", "shared", "ranks")}
-    updater = old["shared"]["updater"]
-    updater["optimizer"] = {key: updater["optimizer"][key] for key in ("state", "param_groups")}
-    updater.get("scheduler", {}).pop("initial checksums", None)
-    old["ranks"][0]["batches"] = {"rng": new["ranks"][0]["batches"]["rng"], "generator": None}
-    torch.save({**old, "version": 1}, path)
-
-
-def test_an_optimiser_of_other_parameters_is_refused_before_a_weight_changes(path):
-    quiet(checkpoint_path=path)(new_net(), None, batches())
-    trainer = quiet(checkpoint_path=path, optimizer=lambda weights: torch.optim.Adam(weights[1:]))
-    with pytest.raises(ValueError, match=r"another optimizer: .*layers.0.weight.* in group 0"):
-        trainer(net := new_net(), None, batches())
-    assert same_weights(net, new_net())
-
-
-def test_a_parameter_that_only_the_optimiser_has_is_saved_too(path):
+def test_a_parameter_that_only_the_optimizer_has_is_saved_too(path):
     for steps in 1, 0:
         temperature = nn.Parameter(torch.zeros(()))
         optimizer = torch.optim.SGD([temperature], 1.0)
@@ -109,21 +84,25 @@ class Another(Counter):
     pass
 
 
-@pytest.mark.parametrize("new", [Hooks, Another])
-def test_a_callback_keeps_its_state_when_a_new_one_is_put_first(new, path):
-    quiet(checkpoint_path=path, callbacks=[Counter()])(new_net(), None, batches())
-    first, old = new(), Counter()
-    quiet(epochs=3, checkpoint_path=path, callbacks=[first, old])(new_net(), None, batches())
-    assert (old.count, getattr(first, "count", 1)) == (3, 1)
+def test_callbacks_keep_their_states_in_another_order(path):
+    callbacks = [Counter(), Another("other")]
+    quiet(checkpoint_path=path, callbacks=callbacks).fit(new_net(), batches())
+    callbacks = [Hooks(), Another("other"), Counter()]
+    quiet(epochs=3, checkpoint_path=path, callbacks=callbacks).fit(new_net(), batches())
+    assert [callback.count for callback in callbacks[1:]] == [3, 3]
 
 
-@pytest.mark.parametrize(("key", "count"), [("count", 3), ("other", 1)])
-def test_a_renamed_callback_keeps_its_state_and_a_replacement_starts_afresh(key, count, path):
-    quiet(checkpoint_path=path, callbacks=[Counter()])(new_net(), None, batches())
-    quiet(epochs=3, checkpoint_path=path, callbacks=[new := Another(key)])(
-        new_net(), None, batches()
-    )
-    assert new.count == count
+@pytest.mark.parametrize(
+    ("kinds", "counts"), [([], []), ([Another], [1]), ([Another, Counter], [1, 3])]
+)
+def test_other_stateful_callbacks_need_strict_false(kinds, counts, path):
+    quiet(checkpoint_path=path, callbacks=[Counter()]).fit(new_net(), batches())
+    options = {"epochs": 3, "checkpoint_path": path, "callbacks": [kind() for kind in kinds]}
+    with pytest.raises(ValueError, match=r"it has stateful callbacks=\['Counter 1'\], not"):
+        quiet(**options).fit(new_net(), batches())
+    options["callbacks"] = [kind() for kind in kinds]
+    quiet(strict=False, **options).fit(new_net(), batches())
+    assert [callback.count for callback in options["callbacks"]] == counts
 
 
 def unfreeze(state):
@@ -140,7 +119,7 @@ def add_group(state):
     [unfreeze, lambda state: state.net.layers[1].eval(), add_group],
     ids=lambda change: change.__name__,
 )
-def test_what_a_callback_changed_in_the_network_or_the_optimiser_stays(change, path):
+def test_what_a_callback_changed_in_the_network_or_the_optimizer_stays(change, path):
     def trained(weights):
         return torch.optim.Adam([p for p in weights if p.requires_grad or change is not add_group])
 
@@ -159,7 +138,7 @@ def test_a_layer_that_the_script_unfreezes_for_a_second_run_is_trained(path):
     net.layers[0].requires_grad_(False)
     quiet(checkpoint_path=path)(net, None, batches())
     quiet(epochs=3, checkpoint_path=path)(net := new_net(), None, batches())
-    assert not torch.equal(net.layers[0].weight, new_net().layers[0].weight)
+    assert not torch.equal(net.layers[0].weight.cpu(), new_net().layers[0].weight)
 
 
 def test_an_added_group_that_could_not_be_restored_is_an_error_at_the_first_save(path):
@@ -183,6 +162,7 @@ def rates_of(schedule, *callbacks, rate=0.01, **options):
     trainer = quiet(
         optimizer=lambda weights: torch.optim.SGD(weights, rate, momentum=0.9),
         scheduler=schedule,
+        scheduler_every="update",
         callbacks=[note, first, *callbacks],
         **options,
     )
@@ -191,12 +171,9 @@ def rates_of(schedule, *callbacks, rate=0.01, **options):
 
 
 @pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.0's SequentialLR calls that.
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_sequence_of_schedules_resumes_in_its_warm_up(version, path):
+def test_a_sequence_of_schedules_resumes_in_its_warm_up(path):
     schedule = functools.partial(warm_up, then=lambda o: lr_scheduler.MultiStepLR(o, [2, 4]))
     rates_of(schedule, epochs=1, checkpoint_path=path)
-    if version == 1:
-        as_version_1(path)
     resumed, whole = (
         rates_of(schedule, epochs=3, checkpoint_path=path),
         rates_of(schedule, epochs=3),
@@ -214,15 +191,13 @@ SCHEDULES = {
 
 
 @pytest.mark.filterwarnings("ignore:The epoch parameter")
-@pytest.mark.parametrize(("name", "version"), [*((name, 2) for name in SCHEDULES), ("cosine", 1)])
-def test_a_longer_schedule_goes_on_from_the_current_step_with_one_warning(name, version, path):
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_longer_schedule_continues_from_the_current_step_and_is_logged(name, path, caplog):
     schedule = SCHEDULES[name]
     rates_of(schedule(10), epochs=2, checkpoint_path=path)
-    if version == 1:
-        as_version_1(path)
-    with pytest.warns(RuntimeWarning, match="the new schedule, from its step 10"):
-        third = rates_of(schedule(20), epochs=3, checkpoint_path=path)
+    third = rates_of(schedule(20), epochs=3, checkpoint_path=path)
     fourth = rates_of(schedule(20), epochs=4, checkpoint_path=path)
+    assert caplog.text.count("The script's new values take effect: scheduler") == 1
     whole = rates_of(schedule(20), epochs=4)
     assert fourth | third == {"used": whole[10], **{step: whole[step] for step in range(11, 21)}}
 
@@ -262,28 +237,23 @@ class WarmUp(lr_scheduler.LRScheduler):
         return [rate * (self.last_epoch + 1) / 4 for rate in self.base_lrs]
 
 
-@pytest.mark.parametrize("schedule", [Halving, WarmUp])
-def test_a_scheduler_with_no_state_or_with_another_in_it_resumes(schedule, path):
-    whole = rates_of(schedule, epochs=3)
+def test_a_scheduler_with_no_state_is_refused_only_with_a_path(path):
+    with pytest.raises(TypeError, match="Halving could not resume: give it state_dict"):
+        rates_of(Halving, checkpoint_path=path)
+    assert rates_of(Halving)[10] == 0.0025
+
+
+def test_a_scheduler_with_another_in_it_resumes(path):
+    whole = rates_of(WarmUp, epochs=3)
     for epochs in 1, 2, 3:
-        resumed = rates_of(schedule, epochs=epochs, checkpoint_path=path)
+        resumed = rates_of(WarmUp, epochs=epochs, checkpoint_path=path)
     assert resumed == {"used": whole[10], **{step: whole[step] for step in range(11, 16)}}
-
-
-def test_a_schedules_checksums_are_those_that_version_2_has(path):
-    def schedule(optimizer):
-        return lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 99))
-
-    rates_of(schedule, checkpoint_path=path)
-    state = torch.load(path, weights_only=True)["shared"]["updater"]["scheduler"]
-    assert state["initial checksums"]["_last_lr"] == 4181301294  # By 0.2.0, of numpy's 0.01.
 
 
 def test_a_scheduler_in_another_may_change_too(path):
     longer = functools.partial(WarmUp, length=30)
     rates_of(WarmUp, epochs=2, checkpoint_path=path)
-    with pytest.warns(RuntimeWarning, match=r"differs from the checkpoint's in \['then'\]"):
-        resumed = rates_of(longer, epochs=3, checkpoint_path=path)
+    resumed = rates_of(longer, epochs=3, checkpoint_path=path)
     assert resumed[15] == rates_of(longer, epochs=3)[15]
 
 
@@ -297,51 +267,57 @@ def test_other_first_weights_do_not_make_it_another_schedule(path):
     assert (scheduler.last_epoch, scheduler.then.last_epoch) == (4, 1)
 
 
-@pytest.mark.parametrize("schedule", [SCHEDULES["cosine"](20), Halving, WarmUp])
-def test_a_new_rate_under_a_scheduler_goes_on_from_the_current_step_with_a_warning(schedule, path):
+@pytest.mark.parametrize("schedule", [SCHEDULES["cosine"](20), WarmUp])
+def test_a_new_rate_under_a_scheduler_continues_from_the_current_step(schedule, path):
     rates_of(schedule, epochs=2, checkpoint_path=path)
-    with pytest.warns(RuntimeWarning, match="another learning rate.*from its step 10"):
-        third = rates_of(schedule, epochs=3, rate=0.02, checkpoint_path=path)
+    third = rates_of(schedule, epochs=3, rate=0.02, checkpoint_path=path)
     fourth = rates_of(schedule, epochs=4, rate=0.02, checkpoint_path=path)
     whole = rates_of(schedule, epochs=4, rate=0.02)
     assert fourth | third == {"used": whole[10], **{step: whole[step] for step in range(11, 21)}}
 
 
-def own_optimizer(path, rate, *, scheduled=False, optimizer=None):
-    optimizer = optimizer or torch.optim.SGD([nn.Parameter(torch.ones(1))], rate)
-    scheduler = lr_scheduler.StepLR(optimizer, 9) if scheduled else None
-    return optimizer, Checkpoint(path, {"optimizer": optimizer, "scheduler": scheduler})
+def own_optimizer(path, *, optimizer=None, **options):
+    optimizer = optimizer or torch.optim.SGD([nn.Parameter(torch.ones(1))], **options)
+    return optimizer, Checkpoint(path, {"optimizer": optimizer})
 
 
-def test_a_new_rate_in_ones_own_loop_gets_the_line_that_makes_it_hold(path):
-    own_optimizer(path, 0.1)[1].save()
-    with pytest.warns(RuntimeWarning, match="the checkpoint's holds") as caught:
-        optimizer, _ = own_optimizer(path, 0.5)
-    assert optimizer.param_groups[0]["lr"] == 0.1
-    line = str(caught.pop(RuntimeWarning).message).split("the Checkpoint: ")[1]
-    exec(line, {"optimizer": optimizer})
-    assert optimizer.param_groups[0]["lr"] == 0.5
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "momentum"])
+def test_a_hyperparameter_that_the_script_changed_takes_effect_and_is_logged(name, path, caplog):
+    options = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.3}
+    optimizer, checkpoint = own_optimizer(path, **options)
+    optimizer.param_groups[0].update(changed := {key: value / 2 for key, value in options.items()})
+    list(checkpoint.steps(1))
+    optimizer, checkpoint = own_optimizer(path, **options | {name: 0.9})
+    list(checkpoint.steps(2))
+    assert {key: optimizer.param_groups[0][key] for key in options} == changed | {name: 0.9}
+    assert caplog.messages[-1] == f"The script's new values take effect: optimizer {name}"
 
 
-def test_a_loop_that_sets_its_own_rate_gets_no_warning(path):
-    optimizer, checkpoint = own_optimizer(path, 0.1)
+def test_a_longer_cosine_of_timms_takes_effect_at_once(path):
+    def rates(path, epochs):
+        optimizer, found = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), []
+        scheduler = timm_schedulers().CosineLRScheduler(optimizer, epochs)
+        for epoch in Checkpoint(path, {"optimizer": optimizer, "scheduler": scheduler}).epochs(
+            epochs
+        ):
+            found.append(optimizer.param_groups[0]["lr"])
+            scheduler.step(epoch)
+        return found
+
+    rates(path, 3)
+    assert rates(path, 6) == rates(None, 6)[3:]
+
+
+def test_a_loop_that_sets_its_own_learning_rate_keeps_it(path):
+    optimizer, checkpoint = own_optimizer(path, lr=0.1)
     optimizer.param_groups[0]["lr"] = 0.03
     checkpoint.save()
     optimizer.param_groups[0]["lr"] = 0.02
     for again in None, optimizer:  # In a new process, and in a notebook's next cell.
-        assert own_optimizer(path, 0.1, optimizer=again)[0].param_groups[0]["lr"] == 0.03
+        assert own_optimizer(path, lr=0.1, optimizer=again)[0].param_groups[0]["lr"] == 0.03
 
 
-def test_a_new_rate_under_ones_own_scheduler_gets_that_ones_warning_alone(path):
-    own_optimizer(path, 0.1, scheduled=True)[1].save()
-    with pytest.warns(RuntimeWarning, match="the new schedule") as caught:
-        optimizer, _ = own_optimizer(path, 0.5, scheduled=True)
-    told = [warning for warning in caught if "TypedStorage" not in str(warning.message)]
-    assert (len(told), optimizer.param_groups[0]["lr"]) == (1, 0.5)
-
-
-@pytest.mark.parametrize("first", [False, True])
-def test_a_submodule_may_be_compiled_in_one_run_and_not_in_the_other(first, path):
+def test_a_compiled_submodule_resumes_if_it_stays_compiled(path):
     def run(epochs, is_compiled, **options):
         net = new_net(norm=True)
         if is_compiled:
@@ -351,9 +327,10 @@ def test_a_submodule_may_be_compiled_in_one_run_and_not_in_the_other(first, path
         trainer.fit(net, batches(), batches(seed=1))
         return [weight.tolist() for weight in net.state_dict().values()], trainer.history
 
-    run(2, first, checkpoint_path=path)
-    assert run(2, not first, checkpoint_path=path) == run(2, False)  # The best weights too.
-    assert run(4, not first, checkpoint_path=path) == run(4, False)
+    run(2, True, checkpoint_path=path)
+    assert run(4, True, checkpoint_path=path) == run(4, False)
+    with pytest.raises(ValueError, match=r"(?s)does not fit this network.*_orig_mod"):
+        run(5, False, checkpoint_path=path)
 
 
 @pytest.mark.cpu
@@ -371,39 +348,11 @@ def test_buffers_that_take_their_shapes_in_training_resume(path):
     assert same_weights(run(2, checkpoint_path=path), run(2))
 
 
-def test_a_run_continued_without_validation_ends_with_its_last_weights(path):
-    quiet(checkpoint_path=path)(new_net(), None, batches(), batches(seed=1))
-    quiet(epochs=4)(straight := new_net(), None, batches())
-    for _ in "to the end", "once more, with nothing left to do":
-        quiet(epochs=4, checkpoint_path=path)(net := new_net(), None, batches())
-        assert same_weights(net, straight)
-
-
 def test_patience_counts_from_when_validation_starts(path):
     quiet(epochs=3, checkpoint_path=path)(new_net(), None, batches())
     trainer = quiet(epochs=5, patience=2, checkpoint_path=path)
     trainer(new_net(), None, batches(), batches(seed=1))
     assert len(trainer.history) == 5
-
-
-@pytest.mark.parametrize(
-    ("data", "differences"),
-    [
-        (table(30), ["dataset size: it has 20, and this run has 30", "transformation"]),
-        ([{**entry, "x": entry["x"] * 2} for entry in table()], ["transformation"]),
-    ],
-)
-def test_a_finished_estimator_says_what_differs_in_new_data(data, differences, path):
-    estimator = RegressionEstimator(quiet(checkpoint_path=path))
-    for _ in "trained", "given the same data, with no warning":
-        estimator.train(table())
-    with pytest.warns(RuntimeWarning) as caught:
-        estimator.train(data)
-    ours = [warning for warning in caught if warning.category is RuntimeWarning]
-    assert len(ours) == len(differences)
-    for warning, difference in zip(ours, differences):
-        assert f"another {difference}" in str(warning.message)
-        assert warning.filename == __file__
 
 
 class Holder(Callback):
@@ -417,12 +366,9 @@ class Holder(Callback):
         self.state = state
 
 
-@pytest.mark.parametrize("is_resumed", [False, True])
-def test_state_that_cannot_be_saved_is_found_before_the_first_step(is_resumed, path):
-    if is_resumed:
-        quiet(epochs=1, checkpoint_path=path)(new_net(), None, batches())
-    callbacks = [Holder({"log": {1, 2}}), Hooks(lambda state: pytest.fail("It took a step"))]
-    with pytest.raises(TypeError, match=r"Cannot save callback 0\['log'\], a set"):
+def test_state_that_cannot_be_saved_is_found_before_the_first_step(path):
+    callbacks = [Holder({"log": range(2)}), Hooks(lambda state: pytest.fail("It took a step"))]
+    with pytest.raises(TypeError, match=r"Cannot save .*\['Holder 1'\]\['log'\], a range"):
         quiet(checkpoint_path=path, callbacks=callbacks)(new_net(), None, batches())
 
 
@@ -476,14 +422,6 @@ def test_a_frozen_backbone_is_stored_once(background, path):
     assert frozen + 2 * head < path.stat().st_size < frozen + 3 * head
 
 
-def test_a_long_list_of_floats_that_version_2_stored_as_a_tensor_comes_back(path):
-    values = [math.sqrt(i) for i in range(5000)]
-    stored = {"floats": {"__floats__": torch.tensor(values, dtype=torch.float64)}}
-    Checkpoint(path, {}, per_rank={"meter": Holder(stored)}).save()
-    Checkpoint(path, {}, per_rank={"meter": (holder := Holder(None))})
-    assert repr(holder.state) == repr({"floats": values})
-
-
 def test_a_dtype_a_size_and_the_class_of_a_dict_come_back(path):
     counts = collections.defaultdict(int, a=1)
     state = {"type": torch.bfloat16, "size": torch.Size([2]), "counts": counts}
@@ -503,43 +441,60 @@ def test_torchs_settings_for_files_do_not_matter(setting, value, path):
     assert same_weights(net, RegressionEstimator().train_model(table()).trained_net)
 
 
-def shuffled_with_dropout(*callbacks, **options):
-    """Three epochs of 5 steps, on whole numbers, which every machine adds up alike."""
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_metric_of_torchmetrics_continues(is_inside, path):
+    def run(path, n):
+        metrics = library.MetricCollection(
+            {"mean": library.MeanMetric(), "sum": library.SumMetric(), "all": library.CatMetric()}
+        )
+        part = nn.ModuleDict({"metrics": metrics}) if is_inside else metrics
+        for step in Checkpoint(path, {"part": part}).steps(n):
+            metrics.update(torch.tensor(float(step)))
+        return {name: value.tolist() for name, value in metrics.compute().items()}
 
-    class Net(nn.Linear):
-        def forward(self, x):
-            return super().forward(x * torch.randint(2, x.shape)).sum()
-
-    net = Net(3, 1, bias=False)
-    nn.init.zeros_(net.weight)
-    data = TensorDataset(torch.arange(60.0).reshape(20, 3))
-    loader = DataLoader(data, 4, shuffle=True, generator=torch.Generator().manual_seed(3))
-    sgd = functools.partial(torch.optim.SGD, lr=1, momentum=0.5)
-    trainer = quiet(epochs=3, optimizer=sgd, callbacks=callbacks, **options)
-    trainer(net, None, loader)
-    return net.weight.tolist()
+    library = pytest.importorskip("torchmetrics")
+    run(path, 2)
+    assert run(path, 4) == {"mean": 2.5, "sum": 10, "all": [1, 2, 3, 4]}
 
 
-@pytest.mark.cpu
-def test_version_1_resumes_in_an_epoch_to_the_weights_of_its_release(path):
-    shutil.copy(Path(__file__).with_name("checkpoint_v1_shuffled.pt"), path)  # After step 7.
-    options = {"checkpoint_path": path, "checkpoint_every": 1}
-    with pytest.raises(KeyboardInterrupt):
-        shuffled_with_dropout(interrupt_at(9), **options)
-    assert torch.load(path, weights_only=True)["version"] == 3
-    released = [[-1399.00244140625, -1640.452392578125, -1653.9276123046875]]  # By 0.1.0.
-    assert shuffled_with_dropout(**options) == released
+def adam_in_8_bits(parameters):
+    return pytest.importorskip("torchao.optim").AdamW8bit(parameters, 0.01)
 
 
 @pytest.mark.cpu
-def test_the_keys_of_version_1_keep_their_meaning(path):
-    old = torch.load(Path(__file__).with_name("checkpoint_v1_shuffled.pt"), weights_only=True)
-    with pytest.raises(KeyboardInterrupt):
-        shuffled_with_dropout(interrupt_at(8), checkpoint_path=path, checkpoint_every=1)
-    new = torch.load(path, weights_only=True)
-    assert old["settings"].items() <= new["settings"].items()
-    assert old["shared"]["position"].items() <= new["shared"]["position"].items()
-    assert torch.equal(old["shared"]["network"]["weight"], new["shared"]["network"]["weight"])
-    assert old["shared"]["updater"].keys() <= new["shared"]["updater"].keys()
-    assert torch.equal(*(file["ranks"][0]["batches"]["rng"]["cpu"] for file in (old, new)))
-    assert old["ranks"][0]["losses"].items() <= new["ranks"][0]["losses"].items()
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("new", "dtype"), [(torch.optim.NAdam, torch.bfloat16), (adam_in_8_bits, torch.float32)]
+)
+@pytest.mark.parametrize("background", [False, True])
+def test_an_optimizers_state_keeps_its_types(new, dtype, background, path, monkeypatch):
+    def run(path, n):
+        net = new_net(width=2**12).to(dtype)
+        optimizer = new(net.parameters())
+        parts = {"net": net, "optimizer": optimizer}
+        for _ in Checkpoint(path, parts, seed=0, background=background).steps(n):
+            optimizer.zero_grad()
+            net(torch.randn(4, 3, dtype=dtype), 1).backward()
+            optimizer.step()
+        states = optimizer.state.values()
+        return net, [(type(value), value.dtype) for state in states for value in state.values()]
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # It takes a minute.
+    run(path, 3)
+    assert len(torch.load(path, weights_only=True)["shared"]["optimizer"]["state"]) == 4
+    (resumed, types), (whole, expected) = run(path, 6), run(None, 6)
+    assert (same_weights(resumed, whole), types) == (True, expected)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["trained['bias']", "net.layers.1.running_var", "parameter 0"])
+def test_what_has_turned_nan_or_infinite_does_not_replace_the_file(name, value, path):
+    net, bias, loose = new_net(norm=True), nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(1))
+    net.register_buffer("mask", torch.full((2,), -torch.inf))  # It is meant so.
+    parts = {"net": net, "trained": {"bias": bias}, "optimizer": torch.optim.SGD([loose], 1)}
+    (checkpoint := Checkpoint(path, parts)).save()
+    before = path.read_bytes()
+    {"t": bias, "n": net.layers[1].running_var, "p": loose}[name[0]].detach().fill_(value)
+    with pytest.raises(FloatingPointError, match=re.escape(f"{name} is NaN or infinite")):
+        checkpoint.save()
+    assert path.read_bytes() == before

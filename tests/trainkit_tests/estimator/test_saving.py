@@ -39,10 +39,10 @@ print(results(predictor, unlabelled(table())).tolist())
 """)
     printed = forks.run(tmp_path / "script.py")
     assert json.loads(printed) == results(predictor, unlabelled(table())).tolist()
-    assert torch.load(path, weights_only=True)["version"] == 2
+    assert torch.load(path, weights_only=True)["version"] == 3
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_sample_of_each_version_still_loads(version):
     predictor = RegressionEstimator(width=1).load_predictor(HERE / f"predictor_v{version}.pt")
     # Its means are 1, 2, 3, its deviations 2, its weights 0.5 and its biases 0.25.
@@ -83,7 +83,7 @@ def test_numpy_values_in_a_users_state_come_back(tmp_path):
     np.testing.assert_equal(loaded.input_transform.state, state)
 
 
-@pytest.mark.parametrize(("value", "kind"), [({1, 2}, "set"), (np.array(["a"]), "ndarray")])
+@pytest.mark.parametrize(("value", "kind"), [(range(2), "range"), (np.array(["a"]), "ndarray")])
 def test_state_that_could_not_be_loaded_is_not_saved(value, kind, tmp_path):
     predictor = LearnedEstimator().train(table())
     predictor.input_transform.state = [value]
@@ -125,8 +125,8 @@ def flip_a_weight(path):
         (lambda path: torch.save(torch.ones(1), path), "not a saved predictor"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a saved predictor"),
         (
-            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 3}, path),
-            "format version 3, and this file reads version 2",
+            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 4}, path),
+            "format version 4, and this file reads version 3",
         ),
     ],
 )
@@ -177,8 +177,19 @@ class Holding(RegressionEstimator):
 @pytest.mark.parametrize(
     ("place", "path"), [("on_net", "Regression.layers"), ("on_step", "Chain.0")]
 )
-@pytest.mark.parametrize(("saved", "other"), [(24, 1), (np.int64(24), 1), ([1, 7], (1, 7, 28))])
-def test_another_length_or_lag_is_warned_of_though_the_weights_fit(
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        (np.int64(24), 1),
+        ([1, 7], (1, 7, 28)),
+        (0.1, 10.0),
+        (True, False),
+        ("relu", "tanh"),
+        (torch.relu, torch.tanh),
+        (None, 3),
+    ],
+)
+def test_another_lag_scale_flag_or_name_is_refused_though_the_weights_fit(
     place, path, saved, other, tmp_path
 ):
     Holding(**{place: {"season": saved}}).train(table()).save(tmp_path / "model.pt")
@@ -186,12 +197,24 @@ def test_another_length_or_lag_is_warned_of_though_the_weights_fit(
         tmp_path / "again.pt"
     )
     for name in "model.pt", "again.pt":
-        with pytest.warns(RuntimeWarning, match=f"other settings: its {path}.season is"):
+        with pytest.raises(ValueError, match=f"its {path}.season is .*strict=False"):
             Holding(**{place: {"season": other}}).load_predictor(tmp_path / name)
+    Holding(**{place: {"season": other}}).load_predictor(tmp_path / name, strict=False)
+
+
+def test_another_activation_is_refused(path):
+    class Other(RegressionEstimator):
+        def create_training_network(self, device):
+            net = super().create_training_network(device)
+            net.layers[2] = torch.nn.Sigmoid()
+            return net
+
+    with pytest.raises(ValueError, match=r"its Regression.layers.2 is 'Tanh', not 'Sigmoid'"):
+        Other(norm=True).load_predictor(path)
 
 
 def test_settings_that_the_weights_do_not_rest_on_may_differ(tmp_path):
-    free = {"dropout": 0.5, "seed": 1, "num_samples": 10, "verbose": True, "_own": 1, "calls": 0}
+    free = {"device": "cuda", "batch_size": 8, "seed": 1, "num_samples": 10, "_own": 1, "calls": 0}
     predictor = Holding(free, free).train(table())
     predictor.prediction_net.layers.calls = 10  # What changes in training is no setting.
     predictor.save(tmp_path / "model.pt")

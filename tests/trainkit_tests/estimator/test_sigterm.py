@@ -54,6 +54,7 @@ def steps(folder, rank=0):
         ({"when": 7}, {"workers": 2}),
         ({"when": 7, "whom": "group"}, {"workers": 2}),
         ({"when": "fetch"}, {"workers": 2}),
+        ({"when": 7, "whom": "group"}, {"workers": 2, "wrapped": True}),
         ({"when": "validation", "whom": "group"}, {"workers": 2}),
         ({"when": "epoch", "whom": "group"}, {"workers": 2, "persistent": True}),
         ({"when": 4}, {"workers": 1, "persistent": True, "steps_per_epoch": 3, "epochs": 5}),
@@ -114,21 +115,55 @@ def test_our_handler_is_there_only_in_a_loop_that_has_a_file(path):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
-@pytest.mark.parametrize("is_set_in_loop", [False, True])
-def test_the_users_handler_is_left_alone(is_set_in_loop, path):
+def test_a_launchers_handler_is_called_after_the_save(path):
     def handler(number, frame):
-        calls.append(number)
+        calls.append((number, torch.load(path, weights_only=True)["step"]))
 
-    calls, checkpoint = [], Checkpoint(path, {})
+    calls, steps = [], []
     try:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if is_set_in_loop else handler)
-        for _ in checkpoint.epochs(2):
-            if is_set_in_loop:
-                signal.signal(signal.SIGTERM, handler)
-            signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, handler)
+        for step in Checkpoint(path, {}).steps(5):
+            steps.append(step)
+            if step in (2, 4):
+                signal.raise_signal(signal.SIGTERM)
     finally:
         assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is handler
-    assert calls == [signal.SIGTERM] * 2
+    assert (calls, steps) == ([(signal.SIGTERM, 2), (signal.SIGTERM, 4)], [1, 2, 3, 4, 5])
+
+
+def test_a_handler_that_is_set_in_the_loop_stays(path):
+    try:
+        for _ in Checkpoint(path, {}).epochs(2):
+            signal.signal(signal.SIGTERM, print)
+    finally:
+        assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is print
+
+
+@pytest.mark.parametrize("has_handler", [False, True])
+def test_workers_that_it_ends_inside_an_accumulation_are_replaced(has_handler, forks, path):
+    (script := path.with_name("script.py")).write_text(f"""
+import multiprocessing, os, signal, time, torch, trainkit_estimator as kit
+if {has_handler}:
+    signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)], 1)
+loader = torch.utils.data.DataLoader(range(1, 99), num_workers=1, multiprocessing_context="fork")
+for step in kit.Checkpoint("run.pt", {{"optimizer": optimizer}}).steps(12, loader):
+    (weight * step).backward()
+    if step == 5:
+        workers = multiprocessing.active_children()
+        os.killpg(0, signal.SIGTERM)
+        while any(worker.exitcode is None for worker in workers):
+            time.sleep(0.01)
+    if step % 4 == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+""")
+    done = forks.attempt(script)
+    saved = torch.load(path, weights_only=True)
+    step = 12 if has_handler else 8
+    assert (done.returncode, done.stdout) == ((0, "handled\n") if has_handler else (-15, ""))
+    weight = saved["notes"]["optimizer"]["loose"]["parameter 0"]
+    assert (saved["step"], weight.item()) == (step, -sum(range(step + 1)))
 
 
 def test_a_loop_runs_outside_the_main_thread(path):
@@ -162,8 +197,7 @@ def test_a_second_signal_ends_a_process_that_is_stuck_in_its_loader(forks, path)
     (script := path.with_name("script.py")).write_text("""
 import os, signal, threading, time, trainkit_estimator as kit
 def send_again():
-    while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        time.sleep(0.01)
+    time.sleep(1.1)
     os.kill(os.getpid(), signal.SIGTERM)
 class Stuck:
     def __iter__(self):
@@ -208,9 +242,9 @@ def test_and_with_close_after_next(path):
 def test_the_last_background_write_ends_before_the_process_does(forks, path):
     script = path.with_name("script.py")
     script.write_text(f"""
-import threading, torch, trainkit_estimator as kit
+import time, torch, trainkit_estimator as kit
 def late_save(*arguments, save=torch.save):
-    threading.main_thread().join()
+    time.sleep(0.5)
     save(*arguments)
 torch.save = late_save
 kit.Checkpoint({str(path)!r}, {{"net": torch.nn.Linear(1, 1)}}, background=True).save()

@@ -16,6 +16,7 @@ from .models import (
     Logger,
     RegressionEstimator,
     batches,
+    by_update,
     interrupt_at,
     language_model,
     new_net,
@@ -115,23 +116,22 @@ class Unreduced(nn.Sequential):
         return nn.functional.cross_entropy(logits, tokens[tokens >= 0], reduction="none")
 
 
-@pytest.mark.parametrize("split", [[[1], [9]], [[9], [1]], [[1, 0], [4, 5]]])
+@pytest.mark.parametrize("split", [[[1], [9]], [[9], [1]], [[2, 0], [4, 5]]])
 def test_an_unreduced_loss_weighs_by_its_elements(split):
     ours, theirs, logger = Unreduced(*language_model()), language_model(), Logger()
     parts = quiet(epochs=1, optimizer=plain_sgd, accumulate_batches=2, logger=logger)
     whole = by_tokens(epochs=1)
-    parts.fit(ours, list(map(texts, split)))
+    parts(ours, None, list(map(texts, split)))
     whole.fit(theirs, [texts([*split[0], *split[1]])])
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    logged = sum(n * values["train_loss"] for n, values in logger) / sum(n for n, _ in logger)
+    logged = sum(n * float(each["train_loss"]) for n, each in logger) / sum(n for n, _ in logger)
     expected = pytest.approx(whole.history[0]["train_loss"])
     assert (parts.history[0]["train_loss"], logged) == (expected, expected)
 
 
-@pytest.mark.parametrize("form", [lambda loss: loss.repeat(1, 5), lambda loss: loss.mean(0)])
-def test_a_regular_loss_of_any_shape_still_counts_rows(form):
+def test_one_number_of_the_shape_1_counts_rows():
     trainer = quiet(epochs=1, logger=(logger := Logger()))
-    (net := new_net()).register_forward_hook(lambda module, inputs, loss: form(loss))
+    (net := new_net()).register_forward_hook(lambda module, inputs, loss: loss[None])
     trainer.fit(net, batches([3, 1, 7]), batches([2]))
     assert [repr(n) for n, _ in logger] == ["3", "1", "7", "2"]
 
@@ -163,8 +163,8 @@ def test_other_keys_reach_the_history_and_the_logger():
         "validation_rows": 13 / 5,
         "validation_is_odd": 3 / 5,
     }
-    assert [(n, values.get("train_rows")) for n, values in trainer.logger[:2]] == [(4, 4), (1, 1)]
-    assert trainer.logger[2] == (5, {k: v for k, v in epoch.items() if "validation" in k})
+    assert [(n, v.get("train_rows")) for n, v in trainer.logger[:3]] == [(4, 4), (2, None), (1, 1)]
+    assert trainer.logger[3] == (5, {k: v for k, v in epoch.items() if "validation" in k})
 
 
 @pytest.mark.cpu
@@ -214,13 +214,13 @@ def test_an_updates_hook_sees_its_rate_and_the_norm_before_clipping():
         epochs=1,
         accumulate_batches=2,
         clip_gradient=0.01,
-        scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        **by_update(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)),
         callbacks=[Hooks(update=seen.append)],
     ).fit(net, [texts([3]), texts([4]), texts([5])])
     assert [(state.step, state.metrics["learning_rate"]) for state in seen] == [(2, 0.5), (3, 0.25)]
     assert list(seen[0].metrics) == ["loss", "accuracy", "learning_rate", "gradient_norm"]
     norm = torch.cat([gradient.flatten() for gradient in first]).norm()
-    torch.testing.assert_close(seen[0].metrics["gradient_norm"].cpu(), norm)
+    torch.testing.assert_close(seen[0].metrics["gradient_norm"].cpu(), norm.cpu())
 
 
 def test_an_updates_hook_can_stop_the_run():
@@ -254,12 +254,18 @@ def test_metrics_and_weights_resume(stop, path):
     assert run(checkpoint_path=path) == run()
 
 
-def test_the_unit_of_an_unreduced_loss_resumes(path):
-    def run(*callbacks, **options):
-        trainer = quiet(epochs=1, callbacks=callbacks, **options)
-        trainer.fit(Unreduced(*language_model()), [texts([length]) for length in (2, 9, 4)])
-        return trainer.history
+def test_a_metric_that_is_a_tensor_is_the_mean_of_its_own_elements():
+    def compute_loss(net, batch):
+        return {"loss": net.weight.sum(), "accuracy": batch["correct"][batch["mask"]]}
 
-    with pytest.raises(KeyboardInterrupt):
-        run(interrupt_at(2), checkpoint_path=path, checkpoint_every=1)
-    assert run(checkpoint_path=path) == run()
+    masks = [[1, 0, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]]
+    data = [
+        {"correct": torch.full((4,), index == 0), "mask": torch.tensor(mask).bool()}
+        for index, mask in enumerate(masks)
+    ]
+    trainer = quiet(epochs=1, compute_loss=compute_loss, logger=(logger := Logger()))
+    trainer.fit(nn.Linear(1, 1), data, data)
+    (epoch,) = trainer.history
+    assert (epoch["train_accuracy"], epoch["validation_accuracy"]) == (0.2, 0.2)
+    logged = [(n, float(each["train_accuracy"])) for n, each in logger if "train_accuracy" in each]
+    assert logged == [(1, 1), (4, 0)]

@@ -70,7 +70,7 @@ def bare_loop(
 def test_weights_equal_a_bare_loops_bit_for_bit(settings):
     ours, theirs = (new_net(dropout=0.3, norm=True) for _ in range(2))
     torch.manual_seed(1)
-    quiet(seed=None, **settings)(ours, ["x", "y"], batches())
+    quiet(seed=None, scheduler_every="update", **settings)(ours, ["x", "y"], batches())
     torch.manual_seed(1)
     bare_loop(theirs, batches(), **settings)
     assert same_weights(ours, theirs)
@@ -132,7 +132,7 @@ def test_the_loss_is_found_among_other_outputs(form):
 def test_an_output_with_no_loss_tensor_is_refused(output, kind):
     net = new_net()
     net.register_forward_hook(lambda *_: output)
-    with pytest.raises(TypeError, match=f"must return the loss tensor.* got a {kind}"):
+    with pytest.raises(TypeError, match=f"must return the loss as one number.* made a {kind}"):
         quiet()(net, None, batches())
 
 
@@ -156,7 +156,8 @@ def test_history_weighs_batches_by_rows_and_holds_the_latest_run():
     trainer(net, None, train)
     trainer(net, None, train, validation)
     net.cpu()
-    expected = [torch.cat([net(**b) for b in data]).mean().item() for data in (train, validation)]
+    errors = [[(net(b["x"]) - b["y"]) ** 2 for b in data] for data in (train, validation)]
+    expected = [torch.cat(each).mean().item() for each in errors]
     losses = dict(zip(["train_loss", "validation_loss"], expected))
     assert trainer.history == [pytest.approx({"epoch": epoch, **losses}) for epoch in (1, 2)]
 
@@ -272,7 +273,7 @@ def test_a_lazy_network_trains():
 @pytest.mark.parametrize(
     ("train", "validation", "error", "message"),
     [
-        ([], None, ValueError, "train_iter gave no batches"),
+        ([], None, ValueError, "The loader gave no batches"),
         (batches(), [], ValueError, "validation_iter gave no batches"),
         (iter(batches()), None, TypeError, "train_iter is a list_iterator.*only once"),
         (batches(), (b for b in batches()), TypeError, "validation_iter is a generator"),
@@ -400,13 +401,6 @@ def test_under_torchrun_auto_does_not_pick_a_device_that_gloo_cannot_serve(monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert Trainer(device="auto").device == torch.device("cpu")
-
-
-def test_a_learning_rate_that_the_users_optimiser_ignores_gets_a_warning():
-    quiet(learning_rate=0.05, optimizer=sgd)(new_net(), None, batches())
-    with pytest.warns(RuntimeWarning, match=r"learning_rate=0.5 is unused.*\[0.05\]") as caught:
-        quiet(learning_rate=0.5, optimizer=sgd)(new_net(), None, batches())
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(("validates", "rates"), [(True, [1, 1, 0.5, 0.25]), (False, [1] * 4)])

@@ -46,7 +46,7 @@ def validation_loader(data, transformation):
             return transformation
 
     given = {}
-    Estimator(given.update).train(data, data)
+    Estimator(given.update).train([{"target": [0.5, 0.5]}], data)
     return given["validation_iter"]
 
 
@@ -80,13 +80,16 @@ def test_each_cut_equals_a_window_cut_by_hand(collection, past, future, kind, ha
         assert drawn in (useful or possible)
 
 
-@pytest.mark.parametrize(("min_future", "last"), [(None, 7), (1, 9)])
-def test_training_draws_each_allowed_cut_about_equally(min_future, last):
+@pytest.mark.parametrize(
+    ("context", "least", "first", "last"),
+    [(4, {}, 4, 7), (4, {"min_future": 1}, 4, 9), (4, {"min_past": 2}, 2, 7), (8, {}, 1, 7)],
+)
+def test_training_draws_each_allowed_cut_about_equally(context, least, first, last):
     torch.manual_seed(0)
-    transform = SampleWindows(4, 3, min_future=min_future)
+    transform = SampleWindows(context, 3, **least)
     (batch,) = TrainDataLoader([{"target": np.arange(10)}], transform, 9000, None, 1)
     cuts, counts = batch["future_target"][:, 0].unique(return_counts=True)
-    assert cuts.tolist() == list(range(1, last + 1))
+    assert cuts.tolist() == list(range(first, last + 1))
     assert counts.max() < 1.25 * counts.min()
 
 
@@ -146,8 +149,9 @@ def test_steps_before_the_windows_run_once_and_steps_after_on_each_window():
         + AdhocTransform(lambda entry: after.append(entry["past_target"].shape) or entry)
     )
     loader = TrainDataLoader([{"target": np.arange(9)}] * 50, transform, 4, None, 3)
+    assert len(before) == 50 + 2 * 8  # A few run twice more, to show that they are not random.
     assert len([*loader, *loader]) == 6
-    assert (len(before), after) == (50, [(2,)] * 24)
+    assert (len(before), after) == (66, [(2,)] * 24)
 
 
 def test_other_steps_see_that_validation_is_not_training():
@@ -177,12 +181,10 @@ def test_a_batch_of_windows_takes_no_python_work_for_each(purpose):
     assert max(entry.callcount for entry in profile.getstats()) < 500
 
 
-def test_called_directly_it_cuts_at_random_and_takes_none_for_a_gap():
+def test_called_directly_it_cuts_at_random():
     transform = SampleWindows(1, 1, covariates="price")
-    with pytest.warns(RuntimeWarning, match="'price' of entry 0 holds NaN") as caught:
-        windows = list(transform([{"target": [1, 2, 3], "price": [None, 5, 6]}] * 64, True))
-    assert len(caught) == 1
-    assert {(*w["past_price"], *w["future_target"]) for w in windows} == {(0, 2), (5, 3)}
+    windows = list(transform([{"target": [1, 2, 3], "price": [4, 5, 6]}] * 64, True))
+    assert {(*w["past_price"], *w["future_target"]) for w in windows} == {(4, 2), (5, 3)}
 
 
 @pytest.mark.parametrize("kind", [list, Stream])

@@ -98,7 +98,9 @@ def test_the_vendoring_pages_commands(tmp_path):
         if "merge-file" in text:  # Meanwhile, both the user and we have changed the file.
             shell.run("echo '# Theirs' | tee -a trainkit_progress.py checkpoint.py")
             ours = shell.clone / "trainkit_estimator.py"
-            ours.write_text(ours.read_text("utf-8").replace("Lets a loop", "Ours"), "utf-8")
+            ours.write_text(
+                ours.read_text("utf-8").replace("Saves a training loop", "Ours"), "utf-8"
+            )
             ours = shell.clone / "trainkit_progress.py"
             ours.write_text("# Ours\n" + ours.read_text("utf-8"), "utf-8")
             shell.run("git commit -qam change", shell.clone)
@@ -136,14 +138,23 @@ os.write(1, f"weight {net.weight.item()}\\n".encode())
     assert re.findall(r"weight (\S+)", printed) == [f"{1.0 - ranks}"] * ranks
 
 
-def test_the_slurm_script_saves_before_the_time_limit_and_requeues(tmp_path):
+@pytest.mark.parametrize(
+    ("stop", "preempted", "requeues"),
+    [
+        ('os.kill(int(os.environ["BATCH_SHELL"]), signal.SIGUSR1)', "None", True),
+        pytest.param("os.kill(os.getppid(), 15)", "2026-01-02", True, marks=pytest.mark.slow),
+        pytest.param("os.kill(os.getppid(), 15)", "None", False, marks=pytest.mark.slow),
+    ],
+    ids=["time limit", "preempted", "cancelled"],
+)
+def test_the_slurm_script_saves_and_requeues_unless_cancelled(stop, preempted, requeues, tmp_path):
     shell = Shell(tmp_path)
     shutil.copy(ROOT / "trainkit_estimator.py", shell.project)
-    (shell.project / "train.py").write_text("""
+    (shell.project / "train.py").write_text(f"""
 import os, signal, time, trainkit_estimator as kit
-for step in kit.Checkpoint("run.pt", {}).steps(2000):
+for step in kit.Checkpoint("run.pt", {{}}).steps(2000):
     if step == 3:
-        os.kill(int(os.environ["BATCH_SHELL"]), signal.SIGUSR1)
+        {stop}
     time.sleep(0.01)
 """)
     slurm = f"""
@@ -152,10 +163,13 @@ export BATCH_SHELL=$$ PORT={free_port()} SLURM_JOB_ID=7 SLURM_JOB_NODELIST=127.0
 export SLURM_NNODES=1 SLURM_GPUS_ON_NODE=1
 srun() {{ shift; exec {TORCHRUN} "$@"; }}
 scancel() {{ kill -s "${{1#--signal=}}" $!; }}
-scontrol() {{ [ "$1" = show ] && echo "$3" || echo "scontrol $*"; }}
+scontrol() {{
+    case $2 in hostnames) echo "$3";; job) echo PreemptTime={preempted};; *) echo "$*";; esac
+}}
 """
     printed = shell.attempt(slurm + blocks(SCALING, "sh")[3][1]).stdout
-    assert re.search(r"SIGTERM: saved run.pt.*scontrol requeue 7\n$", printed, re.S), printed
+    assert "SIGTERM: saved run.pt" in printed
+    assert printed.endswith("requeue 7\n") == requeues, printed
 
 
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGUSR1", "time"])
@@ -175,17 +189,21 @@ def test_the_recipe_for_a_zero_redundancy_optimizer(tmp_path):
     (tmp_path / "train.py").write_text(f"""{recipe("scaling.md", "class Gathered")}
 import os, torch, torch.distributed.optim, trainkit_estimator as kit
 torch.distributed.init_process_group("gloo")
-def train(path, steps):
+def train(path, stop=None):
     torch.manual_seed(0)
     net = torch.nn.Linear(2, 2)
     zero = torch.distributed.optim.ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)
-    for step in kit.Checkpoint(path, {{"net": net, "zero": Gathered(zero)}}).steps(steps):
-        zero.zero_grad()
-        (net(torch.ones(2)) * step).sum().backward()
-        zero.step()
+    checkpoint = kit.Checkpoint(path, {{"net": net, "zero": Gathered(zero)}}, every=1)
+    for _ in checkpoint.epochs(1):
+        for step in checkpoint.batches(range(6)):
+            if step == stop:
+                return
+            zero.zero_grad()
+            (net(torch.ones(2)) * step).sum().backward()
+            zero.step()
     return [weight.tolist() for weight in net.parameters()]
 train("run.pt", 3)
-os.write(1, f"<{{train('run.pt', 6) == train(None, 6)}}>".encode())
+os.write(1, f"<{{train('run.pt') == train(None)}}>".encode())
 torch.distributed.barrier()
 os._exit(0)
 """)
