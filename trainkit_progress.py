@@ -60,7 +60,8 @@ class PauseAwareTqdm(_Tqdm):
     they are in seconds.
 
     Args:
-        iterable: As in tqdm, and so are all arguments that are not listed here.
+        iterable: As in tqdm, and so are all arguments that are not listed here. If it has a
+            `start_index`, as a resumed loop does, that is the default for `initial`.
         log_interval: Seconds between plain lines, when the output is neither a terminal nor a
             notebook. `None` draws the usual bar there too.
         sync: Called just before the clock stops and just before it restarts, so that queued
@@ -85,6 +86,9 @@ class PauseAwareTqdm(_Tqdm):
             raise TypeError(f"sync must be a function like torch.cuda.synchronize, got {sync!r}")
         if sys.stderr is None and kwargs.get("file") is None and len(args) < 4:  # As under pythonw.
             kwargs["file"] = types.SimpleNamespace(write=len, flush=bool)
+        start_index = getattr(iterable, "start_index", None)
+        if isinstance(start_index, int) and len(args) < 16:  # The 16th would be `initial`.
+            kwargs.setdefault("initial", start_index)
         self._log_interval = log_interval
         self._sync = sync
         self._stopwatch = _Stopwatch(time.time)
