@@ -54,7 +54,7 @@ _CONTROL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x1b\r]")
 
 
 class PauseAwareTqdm(_Tqdm):
-    """A `tqdm.auto.tqdm` with `paused()`, whose closing line keeps the pace last shown.
+    """A `tqdm.auto.tqdm` with `paused()`, whose last line keeps the rate last shown.
 
     `bar_format` gains `{paused}`, `{wall_elapsed}` and `{wall_remaining}`. With the suffix `_s`
     they are in seconds.
@@ -96,6 +96,8 @@ class PauseAwareTqdm(_Tqdm):
         self._pause_lock = threading.RLock()
         self._pause_depth = 0
         self._paused_before_reset = 0.0
+        self._shows_pause = False
+        self._pause_drawn_at = float("-inf")
         self._closing_rate: float | None = None
         self._logged_at = float("inf")  # No plain line is due while tqdm's constructor draws.
         self._logged_line = ""
@@ -157,7 +159,15 @@ class PauseAwareTqdm(_Tqdm):
             self._sync()
 
     def _redraw(self) -> None:
-        if self._can_pause and self.last_print_t >= self.start_t + (self.delay or 0):
+        """Show a pause at most once in `mininterval`, and always take its mark off again."""
+        if not self._can_pause or self.last_print_t < self.start_t + (self.delay or 0):
+            return
+        now = self._stopwatch.wall()
+        is_due = now - self._pause_drawn_at >= self.mininterval
+        is_stale = self._shows_pause and not self._pause_depth
+        if is_due and self._pause_depth:
+            self._pause_drawn_at = now
+        if is_due or is_stale:
             self.refresh(lock_args=self.lock_args)
 
     @functools.cached_property
@@ -220,6 +230,7 @@ class PauseAwareTqdm(_Tqdm):
         """Draw the bar, or write a plain line if one is due."""
         if not hasattr(self, "fp"):  # Disabled from the start.
             return False
+        self._shows_pause = self._pause_depth > 0
         if self._writes_log:
             self._write_log_line()
             return False
@@ -243,7 +254,7 @@ class PauseAwareTqdm(_Tqdm):
         super().reset(total)
 
     def close(self) -> None:
-        """Write the last line, with the pace last shown in place of tqdm's overall average."""
+        """Write the last line, with the rate last shown in place of tqdm's overall average."""
         if self.disable:
             return
         self._closing_rate = super().format_dict["rate"]
@@ -253,7 +264,7 @@ class PauseAwareTqdm(_Tqdm):
 
 
 def _wall_remaining(fields: dict[str, Any], paused: float) -> float | None:
-    """Return the time to the end if each item to come brings as much pause as those so far."""
+    """Return the time to the end, with future pauses estimated from the pauses so far."""
     done = fields["n"] - (fields["initial"] or 0)
     if not fields["total"] or done <= 0 or not fields["elapsed"]:
         return None
@@ -265,7 +276,7 @@ def _wall_remaining(fields: dict[str, Any], paused: float) -> float | None:
 
 
 class _Pause:
-    """What `paused()` returns. The bar owns the count of open pauses, so this can be reused."""
+    """What `paused()` returns. It can be reused, as the bar counts the open pauses."""
 
     def __init__(self, bar: PauseAwareTqdm) -> None:
         self._bar = bar
@@ -306,7 +317,7 @@ class _Pause:
 
 
 class _Stopwatch:
-    """A clock that can stop. It owns the time spent stopped: `read()` is `wall()` less that."""
+    """A clock that can stop: `read()` is `wall()` less the time spent stopped."""
 
     def __init__(self, wall: Callable[[], float]) -> None:
         self.wall = wall
@@ -338,7 +349,7 @@ class _Loader(Protocol):
 
 
 class _Unstarted:
-    """Holds an iterable during `tqdm.auto`'s constructor, whose `iter()` would start workers."""
+    """A lazy wrapper for `tqdm.auto`'s constructor, whose `iter()` would start workers."""
 
     def __init__(self, iterable: _Loader) -> None:
         self._iterable = iterable

@@ -256,3 +256,32 @@ def test_a_thread_that_pauses_while_another_syncs_waits_its_turn(make_bar, clock
     with bar.paused():
         other.join()
     assert syncs == [threading.current_thread()]
+
+
+@pytest.mark.parametrize("mininterval", [0.1, 1])
+def test_a_pause_in_each_quick_step_keeps_to_mininterval(make_bar, clock, out, mininterval):
+    for _ in (bar := make_bar(range(5000), mininterval=mininterval)):
+        clock.wait(0.001)
+        with bar.paused():
+            clock.pause(bar, 0.001)
+        assert "paused" not in out.getvalue().rpartition("\r")[2]
+    marked = sum("paused" in frame for frame in out.frames)
+    assert 0 < marked <= 10 / mininterval
+    assert len(out.frames) - 2 * marked <= 5 / mininterval + 2  # tqdm's own, in 5 s of work.
+
+
+def test_a_pause_is_shown_right_after_a_draw_or_a_long_pause(make_bar, clock, out):
+    bar = make_bar(total=10)
+    clock.steps(bar, 1)
+    for _ in range(2):
+        with bar.paused():
+            assert out.frames[-1].startswith("paused")
+            clock.wait(60)
+
+
+def test_a_mark_that_another_call_drew_is_taken_off(make_bar, clock, out):
+    bar = make_bar(total=10)
+    clock.pause(bar, 0)
+    with bar.paused():
+        bar.set_postfix(loss=1)
+    assert ["paused" in frame for frame in out.frames[-2:]] == [True, False]
