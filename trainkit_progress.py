@@ -29,7 +29,6 @@ import sys
 import threading
 import time
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
@@ -103,13 +102,13 @@ class PauseAwareTqdm(_Tqdm):
         self._logged_line = ""
         try:
             super().__init__(_Unstarted.wrap(iterable), *args, **kwargs)
+            if not self.disable:
+                self._take_over_clock()
         except BaseException:
             with suppress(Exception):  # Free its row; the constructor's error is the one to see.
                 super().close()
             raise
         self.iterable = iterable
-        if not self.disable:
-            self._take_over_clock()
 
     def paused(self) -> _Pause:
         """Return a context manager and decorator that stops the bar's clock.
@@ -124,14 +123,12 @@ class PauseAwareTqdm(_Tqdm):
         return self._stopwatch.lag() - self._paused_before_reset
 
     def _take_over_clock(self) -> None:
-        missing = [name for name in _TQDM_INTERNALS if not hasattr(self, name)]
-        if missing:
-            message = f"This tqdm has no {missing[0]}, so pauses count as work: use tqdm 4.70"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        else:
-            self._stopwatch = _Stopwatch(self._time)
-            self._time: Callable[[], float] = self._stopwatch.read
-            self._can_pause = True
+        for name in _TQDM_INTERNALS:
+            if not hasattr(self, name):
+                raise RuntimeError(f"This tqdm has no {name}, which pauses need: install tqdm 4.70")
+        self._stopwatch = _Stopwatch(self._time)
+        self._time: Callable[[], float] = self._stopwatch.read
+        self._can_pause = True
         self._logged_at = self._stopwatch.wall()
 
     def _change_pause_depth(self, change: int) -> None:

@@ -13,7 +13,7 @@ import tqdm
 
 from trainkit_progress import PauseAwareTqdm
 
-from .. import run_python
+from .. import run_python, try_python
 
 
 def test_del_closes_at_once_without_the_cycle_collector(out):
@@ -129,26 +129,14 @@ def test_a_disabled_bar_accepts_every_call(make_bar, clock, out):
 
 
 @pytest.mark.parametrize("name", ["_time", "start_t", "last_print_t", "last_print_n"])
-def test_a_tqdm_without_what_we_rely_on_gives_a_plain_bar(tmp_path, name):
+def test_a_tqdm_without_what_we_rely_on_is_refused(tmp_path, name):
     package = shutil.copytree(Path(tqdm.__file__).parent, tmp_path / "tqdm")
     for source in package.glob("*.py"):
         text = source.read_text("utf-8")
         source.write_text(re.sub(rf"\b{name}\b", "renamed", text), "utf-8")
-    script = """
-import sys, warnings
-from trainkit_progress import PauseAwareTqdm
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("default")
-    for _ in range(2):
-        bar = PauseAwareTqdm(range(3), file=sys.stdout, bar_format="{n} {paused}", log_interval=99)
-        for _ in bar:
-            with bar.paused():
-                pass
-print(*[warning.message for warning in caught], sep="\\n")
-"""
-    *lines, warning = run_python("-c", script, cwd=tmp_path).splitlines()
-    assert lines == ["3 00:00", "3 00:00"]
-    assert f"no {name}," in warning
+    script = "import trainkit_progress; trainkit_progress.PauseAwareTqdm(range(3))"
+    last_line = try_python("-c", script, cwd=tmp_path).stderr.splitlines()[-1]
+    assert last_line.startswith(f"RuntimeError: This tqdm has no {name},")
 
 
 @pytest.mark.parametrize(
