@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import pickle
 import re
 
@@ -21,7 +22,7 @@ def first_line(logger):
 
 
 def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
 
 
 # ---- torchvision, DETR, DeiT and MAE -------------------------------------------------------------
@@ -196,6 +197,24 @@ def test_without_print_freq_it_gets_one_every_30_seconds_and_at_the_end(tqdm, wa
     for _ in logger.log_every(range(7)):
         wait(10)
     assert [record["iteration"] for record in records(logger.output_file)] == [2, 5, 6]
+
+
+def test_a_nonfinite_value_is_written_as_null(tmp_path):
+    logger = MetricLogger(output_file=tmp_path / "metrics.json")
+    for _ in logger.log_every([0]):
+        logger.update(a=math.nan, b=math.inf, c=-math.inf, d=1.0)
+    (record,) = records(logger.output_file)
+    assert [record[name] for name in "abcd"] == [None, None, None, 1]
+
+
+def test_a_meter_does_not_replace_the_index_or_a_timing(wait, tmp_path):
+    logger = MetricLogger(output_file=tmp_path / "metrics.json")
+    for _ in logger.log_every(range(3)):
+        wait(1)
+        logger.update(iteration=70, iter_time=80, data_time=90)
+    own = {"iteration": 2, "iter_time": 1, "data_time": 0}
+    meters = {"meter/iteration": 70, "meter/iter_time": 80, "meter/data_time": 90}
+    assert records(logger.output_file) == [{**own, **meters}]
 
 
 def test_no_output_file_makes_no_meter():

@@ -1,7 +1,6 @@
 """The logger's meters and strings."""
 
 import math
-import warnings
 
 import pytest
 
@@ -73,7 +72,12 @@ def test_only_text_is_cut():
         (lambda logger: logger.add_meter(1, SmoothedValue()), TypeError, "a name .* got 1"),
         (lambda logger: logger.load_state_dict([]), ValueError, "format version None"),
         (lambda logger: MetricLogger(None), TypeError, "delimiter .* got None"),
-        (lambda logger: logger.update({"a": 1.0}), TypeError, r"got \{'a': 1.0\} as n"),
+        (lambda logger: logger.update({"a": 1.0}), TypeError, r"got \{'a': 1.0\} with no name"),
+        (lambda logger: logger.update(0.5), TypeError, r"0.5 with no name: use update\(loss="),
+        (lambda logger: logger.update(3), TypeError, "3 with no name"),
+        (lambda logger: logger.update(0.5, a=1.0), TypeError, "0.5 with no name"),
+        (lambda logger: logger.update(3, n=32, a=1.0), TypeError, "3 with no name"),
+        (lambda logger: logger.update(32, 3, a=1.0), TypeError, "3 with no name"),
         (lambda logger: logger.a.update(None), TypeError, "'a' .* got None"),
         (lambda logger: logger.a.update_list([1, "x"]), TypeError, "'a' .* got 'x'"),
         (lambda logger: logger.update_list(a=[1], new=[2, "x"]), TypeError, "'new' .* got 'x'"),
@@ -104,15 +108,10 @@ def test_bad_input_is_named_and_changes_no_meter(call, error, message):
     assert logger.state_dict() == before
 
 
-def test_a_value_with_no_name_gets_a_warning_and_an_empty_update_none():
-    logger = MetricLogger()
-    with pytest.warns(RuntimeWarning, match=r"n=0\.5 and no values") as caught:
-        logger.update(0.5)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        logger.update().update(n=32).update(n=0.5, loss=None)
+def test_a_weight_needs_no_values_and_a_batch_size_needs_no_name():
+    logger = MetricLogger().update().update(n=32).update(n=0.5).update(n=0.5, loss=None)
     assert not logger.meters
+    assert logger.update(3, loss=1.0).update(n=0.5, loss=1.0).loss.count == 3.5
 
 
 def test_text_is_cut_only_if_it_is_a_long_string_and_keeps_a_few_letters():

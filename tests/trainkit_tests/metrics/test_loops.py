@@ -192,3 +192,17 @@ def test_a_name_that_the_pipes_encoding_lacks_is_escaped(monkeypatch):
     for _ in logger.log_every(range(2), 1, "é"):
         logger.update(**{"λ": 1.0})
     assert pipe.getvalue().decode("cp1252").count("é") == pipe.getvalue().count(rb"\u03bb: ") == 3
+
+
+@pytest.mark.parametrize("has_stdout", [True, False])
+@pytest.mark.parametrize("print_freq", [None, 1])
+def test_with_no_standard_error_a_loop_runs(print_freq, has_stdout, wait, monkeypatch):
+    out, lines = io.StringIO(), []
+    monkeypatch.setattr("sys.stderr", None)
+    monkeypatch.setattr("sys.stdout", out if has_stdout else None)
+    for write in None, lines.append:
+        for _ in MetricLogger().log_every(range(2), print_freq=print_freq, write=write):
+            wait(30)
+    assert (len(lines), lines[-1]) == (3, "total time: 01:00")
+    on_stdout = lines if print_freq else lines[-1:]
+    assert out.getvalue().splitlines() == (on_stdout if has_stdout else [])

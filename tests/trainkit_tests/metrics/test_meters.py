@@ -37,7 +37,7 @@ def test_each_statistic_is_right_after_any_history(history, window, skip, throug
         else:
             value, n, times = action
             for _ in range(times):
-                logger.update(n, x=value) if through_logger else logger.x.update(value, n)
+                logger.update(n=n, x=value) if through_logger else logger.x.update(value, n)
             given_so_far += [(value, n)] * times
     assert_statistics(logger.x, given_so_far, window, skip)
 
@@ -136,6 +136,14 @@ def test_the_default_format_hides_no_value(value, text):
 def test_a_format_spec_applies_to_the_global_average():
     meter = SmoothedValue("loss", 1, "{name}={value}").update_list([1, 2])
     assert f"{meter} {meter:.2f}" == "loss=2.0 1.50"
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [(">6", "   2.0"), ("*^7", "**2.0**"), ("5", "2.0  "), (">6.2f", "  1.50"), ("05", "001.5")],
+)
+def test_a_spec_that_only_aligns_applies_to_the_meters_own_text(spec, text):
+    assert format(SmoothedValue(fmt="{value}").update_list([1, 2]), spec) == text
 
 
 def test_a_format_computes_only_what_it_names():
