@@ -118,7 +118,7 @@ def not_synchronised(logger):
 def with_a_bar(logger):
     def bar(**options):
         print("bar")
-        return types.SimpleNamespace(update=int, close=int)
+        return types.SimpleNamespace(update=lambda n: None, close=int)
 
     list(logger.log_every(range(3), verbose=0, progress=bar))
 

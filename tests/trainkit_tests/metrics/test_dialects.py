@@ -119,10 +119,7 @@ def test_the_last_item_gets_one_line(items, reported):
         lambda logger: logger.log_every("abc", 2, header="Test:"),
         lambda logger: logger.log_every("abc", print_freq=2, header="Test:"),
         lambda logger: logger.log_every(iterable="abc", header="Test:", print_freq=2, tqdm=False),
-        lambda logger: logger.log_every("abc", 2, "Test:", True),
         lambda logger: logger.log_every("abc", 2, "Test:", None),
-        lambda logger: logger.log_every("abc", 2, "Test:", False, "Batch", 0, 1),
-        lambda logger: logger.log_every("abc", 2, "Test:", 0, "Batch"),
     ],
 )
 def test_each_spelling_of_torchvisions_call_works(call, capsys):

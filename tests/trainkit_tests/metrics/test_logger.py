@@ -1,5 +1,6 @@
 """The logger's meters and strings."""
 
+import collections
 import math
 
 import pytest
@@ -16,6 +17,12 @@ def test_meters_appear_on_first_use_and_none_is_skipped():
     assert (logger.acc1.name, logger.top5.count) == ("acc1", 4)
     with pytest.raises(AttributeError, match=r"no 'los'.*'loss'"):
         _ = logger.los
+
+
+def test_a_users_own_dict_of_meters_creates_them():
+    logger = MetricLogger()
+    logger.meters = collections.defaultdict(lambda: SmoothedValue(1, "{avg}"))
+    assert str(logger.update(x=1.0).update(x=2.0)) == "x: 2.0"
 
 
 def test_reset_keeps_formats_and_windows():
@@ -63,7 +70,7 @@ def test_only_text_is_cut():
         (lambda logger: logger.update(new="1.5"), TypeError, "'new' .* got '1.5'"),
         (lambda logger: logger.update(a=1.0, b=[1, 2]), TypeError, r"'b' .* got \[1, 2\]"),
         (lambda logger: logger.update(a=1j), TypeError, "'a' .* got 1j"),
-        (lambda logger: logger.update(a=1.0, b=10**400), ValueError, "'b' .* too large"),
+        (lambda logger: logger.update(a=1.0, b=10**400), OverflowError, "too large"),
         (lambda logger: logger.update(n=-1, new=1.0, a=1.0), ValueError, "n .* 'new' .* got -1"),
         (lambda logger: logger.update(n=math.nan, a=1.0), ValueError, "n .* 'a' .* got nan"),
         (lambda logger: logger.update(n=None, a=1.0), TypeError, "n .* 'a' .* got None"),
@@ -96,7 +103,8 @@ def test_only_text_is_cut():
         (lambda logger: logger.log_every([], 1, "", -1), ValueError, "n_iterations .* got -1"),
         (lambda logger: logger.log_every([], 1, "", 2.5), TypeError, "n_iterations .* got 2.5"),
         (lambda logger: logger.log_every([], 1, "", 5, -1), ValueError, "start_iteration .* -1"),
-        (lambda logger: logger.log_every([], 1, "", 5, 0, 2), TypeError, "2 after start_iteration"),
+        (lambda logger: logger.log_every([], 1, "", 5, 0, 2), TypeError, r"5, 0, 2\): .* by name"),
+        (lambda logger: logger.log_every([], 1, "", True), TypeError, r"True\): pass tqdm"),
         (lambda logger: MetricLogger(output_file=1), TypeError, "output_file .* got 1"),
     ],
 )

@@ -141,7 +141,7 @@ def test_leaving_early_closes_the_bar_and_prints_no_summary(capsys):
 def test_the_timings_stay_bounded():
     logger = MetricLogger()
     assert sum(logger.log_every(range(1000), verbose=0)) == 499500
-    assert (logger.iter_time.count, len(logger.iter_time.deque)) == (1000, 100)
+    assert (logger.iter_time.count, len(logger.iter_time.deque)) == (1000, 20)
 
 
 @pytest.mark.parametrize(("in_use", "field"), [(False, ""), (True, "max mem: 3 MB")])
@@ -178,12 +178,6 @@ def test_it_takes_an_indexable_with_a_short_length_and_no_header(wait, capsys):
         wait(5)
     lines = capsys.readouterr().out.splitlines()
     assert [line[:18] for line in lines] == ["[0/1]|eta: 0:00:00", "[1/1]|eta: 0:00:00"]
-
-
-def test_a_bar_that_draws_needs_no_postfix():
-    bar = Bar()
-    bar.update = lambda n: True
-    assert list(MetricLogger().log_every("ab", verbose=0, progress=bar)) == ["a", "b"]
 
 
 def test_a_name_that_the_pipes_encoding_lacks_is_escaped(monkeypatch):

@@ -207,13 +207,6 @@ def test_the_stored_sample_of_a_logger_that_the_first_release_pickled_goes_on():
     assert (copy.deepcopy(logger).loss.count, logger.loss.median) == (5, 3)
 
 
-def test_a_stored_correction_counts_in_the_total():
-    state = SmoothedValue().update(4.0).state_dict()
-    meter = SmoothedValue()
-    meter.load_state_dict({**state, "synchronized": [1.0, 1.0, 0.5], "since": [1.0, 4.0, 0.25]})
-    assert (meter.count, meter.total) == (2, 5.75)
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

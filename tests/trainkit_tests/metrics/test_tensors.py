@@ -189,7 +189,7 @@ def test_values_from_two_devices_are_never_joined():
 
 
 def test_a_weight_is_one_number_and_a_list_is_not():
-    with pytest.raises(TypeError, match=r"weight n .* must be a number"):
+    with pytest.raises(ValueError, match=r"weight n .* must be one number"):
         SmoothedValue().update(1.0, n=torch.ones(2))
     with pytest.raises(TypeError, match="needs a list"):
         SmoothedValue().update_list(torch.tensor(1.0))
@@ -207,6 +207,7 @@ def test_a_sync_goes_through_a_device_that_the_backend_serves(backend, device, m
         raise Sent(where)
 
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: backend, raising=False)
     monkeypatch.setattr(torch.Tensor, "to", to)
     with pytest.raises(Sent, match=device):
@@ -248,6 +249,7 @@ def test_over_nccl_a_sync_goes_through_the_gpu_in_use(current, memory, device, m
     for name, function in cuda.items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "nccl", raising=False)
     monkeypatch.setattr(torch.Tensor, "to", to)
     with pytest.raises(LookupError, match=device):

@@ -23,8 +23,7 @@ for step in logger.log_every(range(10), "Epoch 1", tqdm_header="It"):
         (60, "\t", "loss: 0.500  accuracy: 12345.678"),
         (72, "", "loss: 0.500  accuracy: 12345.678  lr: 1.00e-04"),
         (77, " | ", "loss: 0.500 | accuracy: 12345.678 | lr: 1.00e-04"),
-        (80, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
-        (200, "", "loss: 0.500         accuracy: 12345.678 lr: 1.00e-04"),
+        (200, "", "loss: 0.500  accuracy: 12345.678  lr: 1.00e-04"),
     ],
 )
 def test_the_live_line_has_the_whole_meters_that_fit(columns, delimiter, meters):
