@@ -11,19 +11,8 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from forecast import naive_error, quantiles_of, seasonal_naive
-from read_series import (  # noqa: F401 (programs import the reader's parts from here too)
-    DAY,
-    DECIMAL_MARKS,
-    Calendar,
-    read_dates,
-    read_table,
-    read_values,
-    refuse,
-    regular_series,
-    step_and_season,
-    summary,
-)
+from forecast import MAX_LENGTH, naive_error, quantiles_of, seasonal_naive
+from read_series import DECIMAL_MARKS, Calendar, read_table, regular_series, summary
 
 ORIGINS = 3
 
@@ -72,7 +61,8 @@ def draw(path: Path, series: dict[str, pd.Series], forecasts: dict[str, pd.DataF
         ahead = forecasts[name]
         panel.plot(series[name].iloc[-max(5 * len(ahead), 50) :], "k.-", markersize=3)
         panel.plot(ahead.q50, "C3.-", markersize=3, label="median")
-        panel.fill_between(ahead.index, ahead.q10, ahead.q90, fc="C3", alpha=0.2, label="80%")
+        shade = panel.fill_between if len(ahead) > 1 else panel.vlines  # One step has no area.
+        shade(ahead.index, ahead.q10, ahead.q90, color="C3", alpha=0.2, label="80%")
         panel.set_title(name, parse_math=False)
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)
@@ -93,31 +83,36 @@ def main() -> None:
     parser.add_argument("--value", default="y", help="column of the values: y")
     parser.add_argument("--date-format", help="day-first, month-first, or such as %%b-%%y")
     parser.add_argument("--decimal", choices=DECIMAL_MARKS, help="the values' decimal mark")
-    parser.add_argument("--absent-as-zero", action="store_true", help="a date with no row is 0")
+    absent = parser.add_mutually_exclusive_group()
+    for word, meaning in ("zero", "0, as in a list of sales"), ("gap", "unknown"):
+        options = {"dest": "absent", "action": "store_const", "const": word}
+        absent.add_argument(f"--absent-as-{word}", help=f"an absent row is {meaning}", **options)
     args = parser.parse_args()
     written, picture = args.out / "forecast.csv", args.out / "forecast.png"
-    if args.horizon < 1:
-        parser.error(f"--horizon must be at least 1, got {args.horizon}")
+    if not 1 <= args.horizon <= MAX_LENGTH:
+        parser.error(f"--horizon must be from 1 to {MAX_LENGTH:,}, got {args.horizon}")
     if written.resolve() == args.file.resolve() or args.out.is_file():
         parser.error(f"--out {args.out} would overwrite a file that is no result: choose another")
     try:
-        table = read_table(args, args.decimal)
-        step, season = step_and_season(table)
-        series = dict(regular_series(table, step, args.absent_as_zero))
+        table = read_table(args)
+        calendar = Calendar(table)
+        series = dict(regular_series(table, calendar, args.absent))
+        dates = [calendar.after(one.index[-1], args.horizon) for one in series.values()]
     except (OSError, ValueError) as error:
         sys.exit(f"{args.file}: {error}")
-    if not series:
-        sys.exit(f"{args.file}: The column {args.value!r} is empty: set --value")
+    season = calendar.season
+    if season > MAX_LENGTH:
+        sys.exit(f"{args.file}: A day may have {MAX_LENGTH:,} steps, not {season:,}: resample it")
 
     torch.set_num_threads(1)
     histories = [one.to_numpy() for one in series.values()]
-    print(summary(table, series, step, season), flush=True)
+    print(summary(series, calendar), flush=True)
+    if args.absent is None and sum(map(len, histories)) > len(table):
+        print("A few dates have no row, and are gaps. If they are 0, set --absent-as-zero.")
     print(backtest(histories, args.horizon, season), flush=True)
-    calendar = Calendar(table, step)
     forecasts = {}
-    for (name, one), values in zip(series.items(), quantiles_of(histories, args.horizon, season)):
-        dates = calendar.after(one.index[-1], args.horizon)
-        forecasts[name] = pd.DataFrame(values, dates, ["q10", "q50", "q90"])
+    for name, index, values in zip(series, dates, quantiles_of(histories, args.horizon, season)):
+        forecasts[name] = pd.DataFrame(values, index, ["q10", "q50", "q90"])
 
     args.out.mkdir(parents=True, exist_ok=True)
     names = [as_text(args.id or "unique_id"), as_text(args.time)]

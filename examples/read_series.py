@@ -4,43 +4,39 @@ from __future__ import annotations
 
 import argparse
 import csv
-import datetime
-import io
 import re
 import sys
 from collections.abc import Iterator
-from typing import Union
 
 import numpy as np
 import pandas as pd
-
-Step = Union[pd.Timedelta, pd.DateOffset]
 
 DAY = pd.Timedelta(days=1)
 WEEK = 7 * DAY
 MONTH = 30.44 * DAY
 WEEKDAYS = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
+SEPARATORS = "\t;|,^~: "  # If the header has several, the first of these counts.
 MISSING = "", ".", "..", "na", "n/a", "#n/a", "nan", "null", "none"
 ORDERS = "day-first", "month-first"
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 
 def refuse(found: pd.Series | pd.DataFrame, message: str) -> None:
-    """Raise an error that shows the first of what was found, if anything was."""
+    """Raise an error about the first row that was found, if any. Rows are indexed by line."""
     if len(found):
-        raise ValueError(message.format(found.iloc[0]))
+        raise ValueError(f"Line {found.index[0]}: {message.format(found.iloc[0])}")
 
 
 # ---- From text to a table ------------------------------------------------------------------------
 
 
-def read_table(args: argparse.Namespace, decimal: str | None = None) -> pd.DataFrame:
+def read_table(args: argparse.Namespace) -> pd.DataFrame:
     """Return the columns id, date and value of `args.file`, in order."""
     try:
         text = args.file.read_text("utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")
     except UnicodeError as error:
         raise ValueError(f"{error}. Save it as UTF-8") from error
-    cells, separator = read_cells(text, {args.time.casefold(), args.value.casefold()})
+    cells = read_cells(text, {args.time.casefold(), args.value.casefold()})
     header = list(cells.iloc[0].str.casefold())
 
     def column(flag: str, name: str) -> pd.Series:
@@ -50,46 +46,59 @@ def read_table(args: argparse.Namespace, decimal: str | None = None) -> pd.DataF
 
     has_id = args.id or "unique_id" in header
     ids = column("--id", args.id or "unique_id") if has_id else args.value
-    dates = read_dates(column("--time", args.time), args.date_format)
-    values = read_values(column("--value", args.value), decimal, separator)
+    date_texts, value_texts = column("--time", args.time), column("--value", args.value)
+    refuse_split_numbers(cells.loc[:, value_texts.name :])
+    dates, values = read_dates(date_texts, args.date_format), read_values(value_texts, args.decimal)
+    if values.isna().all():
+        raise ValueError(f"The column {args.value!r} is empty: set --value")
+    future = date_texts[values.notna() & (dates.dt.year > pd.Timestamp.now().year)]
+    is_short = [str(dates[line].year) not in date for line, date in future.items()]
+    refuse(future[is_short], "The year of {!r} has two digits, and no century: write all four")
     table = pd.DataFrame({"id": ids, "date": dates, "value": values}).sort_values(["id", "date"])
-    refuse(table[table.id == ""], "The row of {0.date} has no id: fill it in")
+    refuse(table[table.id == ""], "The row has no id: fill it in")
     repeats = table[table.duplicated(["id", "date"])]
     refuse(repeats, "{0.id!r} has the date {0.date} twice: keep one row, or set --id")
     return table
 
 
-def read_cells(text: str, names: set[str]) -> tuple[pd.DataFrame, str]:
-    """Return the rows from the header on, as text so that `007` stays `007`, and their separator.
+def read_cells(text: str, names: set[str]) -> pd.DataFrame:
+    """Return the rows from the header on, by line number, as text so that `007` stays `007`."""
 
-    The header is the first line that splits into most of the `names`, and then into most cells.
-    """
-    lines = text.split("\n")
+    def header_score(line: str) -> tuple[int, int, int]:
+        """Count the `names` that are cells, then those that are words, then the cells of text."""
+        cells = {cell.strip(' "\n') for cell in re.split("[\t;|,]", line)}
+        words = set(re.split(r"\W", line))
+        return len(names & cells), len(names & words), sum(cell[:1].isalpha() for cell in cells)
 
-    def likeness(choice: tuple[int, str]) -> tuple[int, int]:
-        number, separator = choice
-        row = next(csv.reader([lines[number]], delimiter=separator, skipinitialspace=True), [])
-        cells = {cell.strip().casefold() for cell in row} - {""}
-        return len(names & cells), len(cells) if separator in ",;\t|" else 0  # Not a title's words.
-
-    choices = [
-        (number, mark)
-        for number, line in enumerate(lines[:100])
-        for mark in dict.fromkeys([",", *re.findall(r'[^\w"]', line)])
-    ]
-    options = {"header": None, "dtype": str, "keep_default_na": False, "skipinitialspace": True}
+    lines = [line + "\n" for line in text.split("\n")]
+    start = lines.index(max(lines[:100], key=lambda line: header_score(line.casefold())))
+    sniffer, rows = csv.Sniffer(), {}
+    sniffer.preferred = list(SEPARATORS)
     try:
-        start, separator = max(choices, key=likeness)
-        rest = "\n" * start + "\n".join(lines[start:])  # So errors have the file's line numbers.
-        cells = pd.read_csv(io.StringIO(rest), sep=separator, engine="python", **options)
-    except (ValueError, csv.Error) as error:
-        fix = "It needs a header, and quotes around any cell that holds the separator"
-        raise ValueError(f"{error}. {fix}") from error
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis=1)]
-    if len(cells) < 2:
+        separator = sniffer.sniff(lines[start].rstrip(" \n"), SEPARATORS).delimiter
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        for row in reader:
+            rows[start + reader.line_num] = [cell.strip() for cell in row]
+    except csv.Error as error:
+        fix = "It needs a header with commas or semicolons, and quotes in pairs"
+        raise ValueError(f"Line {max(rows, default=start) + 1}: {error}. {fix}") from error
+    filled = pd.Series({line: row for line, row in rows.items() if any(row)})
+    if len(filled) < 2:
         raise ValueError("It has no rows under a header: export it again")
-    return cells, separator
+    width = len(filled.iloc[0])
+    too_long = filled[filled.map(len) > width]
+    refuse(too_long, "The row has more cells than the header: put quotes around a cell like 1,000")
+    return pd.DataFrame([row + [""] * (width - len(row)) for row in filled], filled.index)
+
+
+def refuse_split_numbers(cells: pd.DataFrame) -> None:
+    """Refuse `1,000` with no quotes, which spills into an empty column. The values come first."""
+    cells = cells.loc[:, (cells.iloc[1:] != "").any()]
+    if cells.shape[1] > 1 and (cells.iloc[:, -1] == "").any():
+        longest = cells.iloc[1:][cells.iloc[1:, -1] != ""]
+        joined = longest.iloc[:, 0] + "," + longest.iloc[:, 1]
+        if joined.str.fullmatch(r"[-+]?[1-9]\d?\d?,\d\d\d(\.\d*)?").all():
+            refuse(joined, "{!r} may be one number: put it in quotes, or delete the last column")
 
 
 def only_reading(texts: pd.Series, readings: dict[str, pd.Series], unreadable: str) -> pd.Series:
@@ -101,7 +110,7 @@ def only_reading(texts: pd.Series, readings: dict[str, pd.Series], unreadable: s
         if readings[other].notna().all() and differs.any():
             row = differs.idxmax()
             ways = [f"{flag} to read {spelled(readings[flag][row])}" for flag in (best, other)]
-            raise ValueError(f"{texts[row]!r} is ambiguous: set {', or '.join(ways)}")
+            refuse(texts[[row]], "{!r} is ambiguous: set " + ", or ".join(ways))
     return readings[best]
 
 
@@ -111,11 +120,12 @@ def spelled(value: float | pd.Timestamp) -> str:
 
 def read_dates(texts: pd.Series, date_format: str | None) -> pd.Series:
     """A date that starts with its year is read in that order. Any other must have one reading."""
-    refuse(texts[texts == ""], "A row has no date: remove rows of totals, units or notes")
+    refuse(texts[texts == ""], "The row has no date: remove rows of totals, units or notes")
     ways = [date_format] if date_format else ORDERS
     if ways[0] in ORDERS:
         texts = texts.str.replace(r"(?i)^(Q[1-4])\W?(\d{4})$", r"\2\1", regex=True)
-        texts = texts.str.replace(r"(?i)^(\d{4})\W?Q([1-4])$", first_month, regex=True)
+        quarter = r"(?i)^(\d{4})\W?Q([1-4])$"
+        texts = texts.str.replace(quarter, lambda q: f"{q[1]}-{3 * int(q[2]) - 2:02}", regex=True)
         ways = ["ISO8601"] if texts.str.match(r"\d{4}").any() else ways
     readings = {f"--date-format {way}": parse_dates(texts, way) for way in ways}
     fix = "write it like 2024-01-31, or set --date-format to its pattern, such as %Y%m or %b-%y"
@@ -131,10 +141,6 @@ def read_dates(texts: pd.Series, date_format: str | None) -> pd.Series:
     return local if keeps_local_time and offsets.any() else utc
 
 
-def first_month(quarter: re.Match[str]) -> str:
-    return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
-
-
 def parse_dates(texts: pd.Series, way: str) -> pd.Series:
     """Return the dates in UTC, with NaT for a text that cannot be read in this way."""
     if way not in ORDERS:
@@ -146,12 +152,9 @@ def parse_dates(texts: pd.Series, way: str) -> pd.Series:
     return dates.mask((months > 12) | (dates.dt.year == 1))
 
 
-def read_values(texts: pd.Series, decimal: str | None = None, separator: str = ",") -> pd.Series:
+def read_values(texts: pd.Series, decimal: str | None) -> pd.Series:
     """Return the numbers, with NaN for a missing one. One decimal mark must fit them all."""
     given = texts[~texts.str.casefold().isin(MISSING)]
-    # In 1.085, 1.091 and so on the point is decimal, unless semicolons hint at a decimal comma.
-    if not decimal and separator != ";" and given.str.fullmatch(r"-?\d+\.\d+").all():
-        decimal = "point"
     names = [decimal] if decimal else DECIMAL_MARKS
     readings = {f"--decimal {name}": parse_numbers(given, DECIMAL_MARKS[name]) for name in names}
     unreadable = "The value {!r} is no plain number, or unlike the others: write it like 1234.5"
@@ -174,63 +177,31 @@ def parse_numbers(texts: pd.Series, mark: str) -> pd.Series:
 # ---- From a table to regular series --------------------------------------------------------------
 
 
-def step_and_season(table: pd.DataFrame) -> tuple[Step, int]:
-    """Return the step between dates, and how many make a day, a week or a year."""
-    gaps = table.groupby("id").date.diff().dropna()
-    if gaps.empty:
-        raise ValueError("No series has two dates, so the frequency is unknown: add rows")
-    counts = gaps.value_counts()
-    gap = counts.index[counts > counts.max() / 4].min()  # Absent rows make the longer ones.
-    if gap < DAY:
-        return gap, len(open_times(table, gap)) or DAY // gap
-    if gap == DAY or (gap < WEEK and (gaps % gap).any()):
-        days = open_days(table)
-        working_day = pd.offsets.CustomBusinessDay(weekmask=" ".join(WEEKDAYS[day] for day in days))
-        return DAY if len(days) == 7 else working_day, len(days)
-    if gap < 4 * WEEK:
-        return gap, 52 if gap == WEEK else 1
-
-    months = round(gap / MONTH)
-    steps = [
-        pd.offsets.MonthEnd(months),
-        pd.DateOffset(months=months, day=int(table.date.dt.day.mode().max())),
-        pd.DateOffset(months=months),  # Each series on a day of its own.
-        pd.offsets.BMonthEnd(months),
-        pd.offsets.BMonthBegin(months),
-        gap,
-    ]
-    pairs = set(zip(table.date[gaps.index] - gaps, table.date[gaps.index]))
-    step = max(steps, key=lambda step: sum(before + step == date for before, date in pairs))
-    return step, 1 if step is gap else max(12 // months, 1)
-
-
-def open_days(table: pd.DataFrame) -> list[int]:
-    """Return the table's days of the week, or all if it is too short to have missed one twice."""
-    is_long = table.date.max() - table.date.min() >= 2 * WEEK
-    return sorted(set(table.date.dt.day_of_week) if is_long else range(7))
-
-
-def open_times(table: pd.DataFrame, step: pd.Timedelta) -> list[datetime.time]:
-    """Return the table's times of day if it has missed another twice, and else none."""
-    times = sorted(set(table.date.dt.time))
-    is_long = table.date.max() - table.date.min() >= 2 * DAY
-    return times if is_long and not DAY % step and len(times) < DAY // step else []
-
-
 class Calendar:
     """The dates that a table can have: a `step` apart, on its own days and in its own hours."""
 
-    def __init__(self, table: pd.DataFrame, step: Step) -> None:
-        self.step = pd.tseries.frequencies.to_offset(step)
-        is_fixed = isinstance(step, pd.Timedelta)
-        is_short = is_fixed and step < DAY
-        skips_days = is_short or isinstance(step, pd.offsets.BusinessDay)
-        self.days = open_days(table) if skips_days else range(7)
-        self.times = open_times(table, step) if is_short else []
-        first = table.date.min() + self.step
-        length = first + self.step - first
-        self.length = step if is_fixed else DAY if skips_days else length
-        self.months = 0 if is_fixed or length < 4 * WEEK else round(length / MONTH)
+    def __init__(self, table: pd.DataFrame) -> None:
+        gaps = table.groupby("id").date.diff().dropna()
+        if gaps.empty:
+            raise ValueError("No series has two dates, so the frequency is unknown: add rows")
+        counts = gaps.value_counts()
+        gap = counts.index[counts > counts.max() / 4].min()  # Absent rows make the longer ones.
+        self.length = DAY if DAY < gap < WEEK and (gaps % gap).any() else gap
+        in_months = step_in_months(table.date, gaps, gap) if gap >= 4 * WEEK else None
+        self.step = in_months or self.length
+        self.months = round(gap / MONTH) if in_months else 0
+        # A day of the week, or a time of day, is closed if the table has missed it twice.
+        span = table.date.max() - table.date.min()
+        has_days = self.length <= DAY and span >= 2 * WEEK
+        self.days = sorted(set(table.date.dt.day_of_week) if has_days else range(7))
+        times = sorted(set(table.date.dt.time))
+        self.times = times if span >= 2 * DAY and not DAY % gap and len(times) < DAY // gap else []
+        if self.months:  # The season is how many steps make a year, a day or a week.
+            self.season = max(12 // self.months, 1)
+        elif gap < DAY:
+            self.season = len(self.times) or DAY // gap
+        else:
+            self.season = {DAY: len(self.days), WEEK: 52}.get(self.length, 1)
 
     def __str__(self) -> str:
         step = str(self.length.to_pytimedelta()).removesuffix(", 0:00:00")
@@ -254,37 +225,65 @@ class Calendar:
         return dates[1 : count + 1]
 
 
+def step_in_months(dates: pd.Series, gaps: pd.Series, gap: pd.Timedelta) -> pd.DateOffset | None:
+    """Return the step that leads from most dates to the next, or None if `gap` does it best."""
+    months = round(gap / MONTH)
+    steps = [
+        pd.offsets.MonthEnd(months),
+        pd.DateOffset(months=months, day=int(dates.dt.day.mode().max())),
+        pd.DateOffset(months=months),  # Each series on a day of its own.
+        pd.offsets.BMonthEnd(months),
+        pd.offsets.BMonthBegin(months),
+        None,
+    ]
+    pairs = set(zip(dates[gaps.index] - gaps, dates[gaps.index]))
+    return max(steps, key=lambda step: sum(last + (step or gap) == date for last, date in pairs))
+
+
 def regular_series(
-    table: pd.DataFrame, step: Step, absent_as_zero: bool = False
+    table: pd.DataFrame, calendar: Calendar, absent: str | None = None
 ) -> Iterator[tuple[str, pd.Series]]:
-    """Yield each id and its series. A date with no row is NaN, or 0 up to the table's end."""
-    calendar = Calendar(table, step)
+    """Yield each id and its series, up to its last value. `absent` rows are a "zero" or a "gap"."""
+    end = table.dropna().date.max()
+    refuse_long_spans(table.date[table.date <= end].sort_values(), calendar.length)
     slack = 6 * DAY if calendar.months else 0 * DAY  # A holiday moves a month's date.
-    end = table.date.max()
     for name, rows in table.groupby("id"):
-        first, last = rows.date.min(), end if absent_as_zero else rows.date.max()
-        if calendar.months and first - calendar.step.rollback(first) <= slack:
-            first = calendar.step.rollback(first)
-        grid = calendar.keep_open(pd.date_range(first, last + slack, freq=step))
-        places = pd.Index(grid.get_indexer(rows.date, "nearest", tolerance=slack))
-        message = "{0.id!r} has the date {0.date}, out of step with the others: resample it"
-        refuse(rows[(places < 0) | places.duplicated()], message)
         if rows.value.isna().all():
             print(f"Skipped {name!r}, which has no values", file=sys.stderr)
-        else:
-            values = rows.value.set_axis(grid[places])
-            yield name, values.reindex(grid, fill_value=0 if absent_as_zero else np.nan)
+            continue
+        first, last = rows.date.min(), end if absent == "zero" else rows.dropna().date.max()
+        rows = rows[rows.date <= last]
+        if calendar.months and first - calendar.step.rollback(first) <= slack:
+            first = calendar.step.rollback(first)
+        grid = calendar.keep_open(pd.date_range(first, last + slack, freq=calendar.step))
+        positions = pd.Index(grid.get_indexer(rows.date, "nearest", tolerance=slack))
+        message = "{0.id!r} has the date {0.date}, out of step with the others: resample it"
+        refuse(rows[(positions < 0) | positions.duplicated()], message)
+        if absent is None and len(rows) < 0.8 * len(grid):
+            raise ValueError(
+                f"{name!r} has a row for only {len(rows)} of its {len(grid)} dates: set "
+                "--absent-as-zero if the others are 0, as in sales, and else --absent-as-gap"
+            )
+        values = rows.value.set_axis(grid[positions])
+        values = values.reindex(grid, fill_value=0 if absent == "zero" else np.nan)
+        yield name, values[: values.last_valid_index()]
 
 
-def summary(table: pd.DataFrame, series: dict[str, pd.Series], step: Step, season: int) -> str:
+def refuse_long_spans(dates: pd.Series, step: pd.Timedelta) -> None:
+    """Refuse sorted dates that would leave a vast number of gaps, as a mistyped year does."""
+    periods = (dates.diff() / max(step, 366 * DAY) > 10).cumsum()
+    message = "The date {} is over 10 years from the others: correct it, or delete those rows"
+    refuse(dates[periods != periods.mode().max()], message)
+    message = "The date {} is over 10 million steps after the first: resample the file"
+    refuse(dates[(dates - dates.min()) / step > 10_000_000], message)
+
+
+def summary(series: dict[str, pd.Series], calendar: Calendar) -> str:
     """Say what was read, which shows a misreading that no rule can catch."""
-    values = pd.concat(series.values())
-    first, last = (str(date).removesuffix(" 00:00:00") for date in table.date.agg(["min", "max"]))
-    text = (
-        f"Read {len(series)} series, with a season of {season} steps: {first} to {last}, "
-        f"a step of {Calendar(table, step)}, values from {spelled(values.min())} to "
+    values = pd.concat(series.values()).sort_index()
+    first, last = (str(date).removesuffix(" 00:00:00") for date in values.index[[0, -1]])
+    return (
+        f"Read {len(series)} series, with a season of {calendar.season} steps: {first} to {last}, "
+        f"a step of {calendar}, values from {spelled(values.min())} to "
         f"{spelled(values.max())}, gaps: {values.isna().sum()}"
     )
-    if values.isna().sum() > table.value[table.id.isin(series)].isna().sum():
-        text += "\nSome dates have no row. If that means 0, as in sales, set --absent-as-zero."
-    return text

@@ -2,13 +2,13 @@ import csv
 import functools
 import re
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("matplotlib.figure")  # An old one warns as it is imported.
+imread = pytest.importorskip("matplotlib.image").imread
 
 import forecast_csv  # noqa: E402
 
@@ -123,25 +123,53 @@ def test_the_flags_reach_the_reader_and_its_calendar_dates_the_forecast(run, cap
     assert capsys.readouterr().out.startswith("Read 1 series, with a season of 2 steps: 2024-01-01")
 
 
+def test_a_few_absent_rows_are_gaps_and_many_need_a_flag(run, capsys):
+    rows = CLEAN.splitlines(keepends=True)
+    run(CLEAN)
+    assert "--absent-as-zero" not in capsys.readouterr().out
+    run("".join(rows[:5] + rows[6:]))
+    assert "If they are 0, set --absent-as-zero" in capsys.readouterr().out
+    sparse = "".join(rows[:5] + rows[25:])
+    with pytest.raises(SystemExit, match="--absent-as-gap"):
+        run(sparse)
+    assert run(sparse, "--absent-as-gap")[0][:3] == ["007", "2024-02-05", 10]
+    assert "gaps: 20" in capsys.readouterr().out
+
+
+def every(seconds):
+    times = pd.date_range("2024-01-01", periods=9, freq=f"{seconds}s")
+    return "ds,y\n" + "".join(f"{time},1\n" for time in times)
+
+
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [(CLEAN + "7,Total,5\n", "in.csv: The date 'Total'"), ("ds,y\n2020,\n2021,\n", "'y' is empty")],
-    ids=["a total", "no values"],
+    ("text", "flags", "cause"),
+    [
+        (CLEAN + "7,Total,5\n", [], "in.csv: Line 72: The date 'Total'"),
+        (CLEAN, ["--horizon", "3001"], "--horizon must be from 1 to 3,000, got 3001"),
+        (every(20), [], "A day may have 3,000 steps, not 4,320"),
+    ],
+    ids=["a total", "horizon", "season"],
 )
-def test_an_unclear_file_gets_its_cause_and_nothing_is_written(run, tmp_path, text, cause):
-    with pytest.raises(SystemExit, match=cause):
-        run(text)
+def test_a_refusal_names_its_cause_and_nothing_is_written(
+    run, tmp_path, capsys, text, flags, cause
+):
+    with pytest.raises(SystemExit) as caught:
+        run(text, *flags)
+    assert cause in f"{caught.value} {capsys.readouterr().err}"
     assert not (tmp_path / "out").exists()
 
 
-def test_a_program_of_the_second_release_reads_as_it_did(tmp_path):
-    file = tmp_path / "in.csv"
-    file.write_text("ds,y\n" + "".join(f"{day},1.5\n" for day in DAYS[DAYS.day_of_week < 5]))
-    args = SimpleNamespace(file=file, id=None, time="ds", value="y", date_format=None)
-    table = forecast_csv.read_table(args)
-    step, season = forecast_csv.step_and_season(table)
-    assert pd.date_range(table.date.max(), periods=2, freq=step)[1] == pd.Timestamp("2024-02-05")
-    lengths = [len(next(forecast_csv.regular_series(table, one))[1]) for one in (step, "D")]
-    assert (season, lengths) == (5, [25, 33])
-    assert forecast_csv.read_values(pd.Series(["1,5"])).tolist() == [1.5]
-    assert forecast_csv.read_dates(pd.Series(["2024-01-02"]), None)[0] == DAYS[0] + forecast_csv.DAY
+def test_a_horizon_and_a_season_within_the_limit_are_forecast(run):
+    assert len(run(every(30), "--horizon", "3000")) == 3000
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+def test_the_plot_shows_the_interval(horizon, tmp_path):
+    def picture(low, high):
+        ahead = pd.DataFrame({"q10": low, "q50": 17, "q90": high}, DAYS[-horizon:])
+        history = pd.Series(range(35 - horizon), DAYS[:-horizon])
+        forecast_csv.draw(tmp_path / "plot.png", {"a": history}, {"a": ahead})
+        return imread(tmp_path / "plot.png")
+
+    changed_rows = (picture(5, 30) != picture(17, 17)).any(axis=(1, 2))
+    assert changed_rows.mean() > 0.4

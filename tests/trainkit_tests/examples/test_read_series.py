@@ -18,20 +18,20 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, date_format=None, decimal=None, absent_as_zero=False):
+    def read(text, date_format=None, decimal=None, absent=None):
         file = tmp_path / "in.csv"
         file.write_bytes(text.encode() if isinstance(text, str) else text)
-        args = SimpleNamespace(file=file, id=None, time="ds", value="y", date_format=date_format)
-        table = read_series.read_table(args, decimal)
-        step, season = read_series.step_and_season(table)
-        series = dict(read_series.regular_series(table, step, absent_as_zero))
-        calendar = read_series.Calendar(table, step)
+        flags = {"date_format": date_format, "decimal": decimal}
+        args = SimpleNamespace(file=file, id=None, time="ds", value="y", **flags)
+        table = read_series.read_table(args)
+        calendar = read_series.Calendar(table)
+        series = dict(read_series.regular_series(table, calendar, absent))
         following = [date for one in series.values() for date in calendar.after(one.index[-1], 2)]
         return SimpleNamespace(
             series=series,
-            season=season,
+            season=calendar.season,
             following=[str(date).removesuffix(" 00:00:00") for date in following],
-            summary=read_series.summary(table, series, step, season),
+            summary=read_series.summary(series, calendar),
         )
 
     return read
@@ -55,6 +55,9 @@ SAME = {
     "semicolons and decimal commas": SEMICOLONS,
     "tabs": CLEAN.replace(",", "\t"),
     "carets": CLEAN.replace(",", "^"),
+    "bars, and a name with a space and a comma": CLEAN.replace(",", "|").replace("y", "y|a, b"),
+    "tildes below a title": "Sales, by day\n" + CLEAN.replace(",", "~"),
+    "quotes after spaces": re.sub(r",([^,\n]*)\n", r', "\1"\n', CLEAN),
     "spaces": CLEAN.replace(",", " "),
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "capitals and spaces": CLEAN.upper().replace(",", ", "),
@@ -180,19 +183,88 @@ def test_the_summary_says_what_was_read(read):
     )
 
 
-def test_an_absent_row_is_a_gap_or_on_request_a_zero(read):
+def test_many_absent_rows_are_refused_until_a_flag_calls_them_gaps_or_zeros(read):
     text = "unique_id,ds,y\na,2024-01-01,3\na,2024-01-02,\na,2024-01-04,2\nb,2024-01-05,1\n"
-    gaps, zeros = read(text), read(text, absent_as_zero=True)
+    with pytest.raises(ValueError, match=r"'a' .* 3 of its 4 dates: .*-as-zero .*-as-gap"):
+        read(text)
+    gaps, zeros = read(text, absent="gap"), read(text, absent="zero")
     np.testing.assert_equal(gaps.series["a"].tolist(), [3, np.nan, np.nan, 2])
     np.testing.assert_equal(zeros.series["a"].tolist(), [3, np.nan, 0, 2, 0])
     assert zeros.series["b"].tolist() == [1]
-    assert "--absent-as-zero" not in zeros.summary
-    assert "set --absent-as-zero" in gaps.summary
+
+
+def test_up_to_a_fifth_of_the_dates_are_gaps_with_no_flag(read):
+    np.testing.assert_equal(
+        read(dated(DAYS[[0, 1, 2, 4]])).series["y"].tolist(), [0, 1, 2, np.nan, 3]
+    )
+
+
+@pytest.mark.parametrize("absent", [None, "gap", "zero"])
+def test_the_forecast_starts_after_the_last_value(read, absent):
+    months = every("MS", "2024-01-01", 9)
+    to_come = "".join(f"{month},\n" for month in months[[6, 8]])
+    result = read(dated(months[:6]) + to_come, absent=absent)
+    assert result.series["y"].tolist() == list(range(6))
+    assert result.following == ["2024-07-01", "2024-08-01"]
+    assert re.search("2024-01-01 to 2024-06-01, .* gaps: 0", result.summary)
+
+
+def test_each_series_ends_at_its_own_last_value(read):
+    following = read(CLEAN.replace("7,2024-02-04,23.0", "7,2024-02-04,")).following
+    assert following == ["2024-02-05", "2024-02-06", "2024-02-04", "2024-02-05"]
+
+
+@pytest.mark.parametrize("date_format", ["month-first", "%m/%d/%y"])
+def test_a_year_of_two_digits_is_read_only_if_it_is_not_in_the_future(read, date_format):
+    def months(first):
+        return dated(f"{1 + n % 12}/1/{(first + n // 12) % 100:02}" for n in range(24))
+
+    with pytest.raises(ValueError, match="Line 2: The year of '1/1/59' has two digits"):
+        read(months(59), date_format)
+    assert read(months(99), date_format).following[0] == "2001-01-01"
+    assert read(months(99) + "1/1/59,\n", date_format).following[0] == "2001-01-01"
+
+
+def test_a_year_of_four_digits_may_be_in_the_future(read):
+    assert read(dated(["1/30/2159", "1/31/2159"])).following[0] == "2159-02-01"
+
+
+@pytest.mark.parametrize("absent", [None, "gap", "zero"])
+@pytest.mark.parametrize("year", [2204, 1924])
+def test_a_mistyped_year_is_refused_with_its_line(read, year, absent):
+    with pytest.raises(ValueError, match=f"Line 10: The date {year}-01-09 .* over 10 years"):
+        read(CLEAN.replace("2024-01-09", f"{year}-01-09", 1), absent=absent)
+
+
+def test_a_break_of_nine_years_and_a_step_of_twenty_are_read(read):
+    assert len(read(dated([2000, 2001, 2002, 2011]), absent="gap").series["y"]) == 12
+    assert read(dated(range(1900, 2001, 20))).following[0] == "2020-01-01"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ds,y,note\n2020,999,\n2021,1,000\n2022,5,\n",
+        "ds,y,note\n2020,999\n2021,1,000\n2022,5\n",
+        "ds,y,note,\n2020,999,,\n2021,1,000,\n2022,5,,\n",
+        "ds,y,price,note\n2020,999,2.5,\n2021,1,000,2.5\n2022,5,2.5,\n",
+        "\nds,y,\n2020,1,000\n2021,2,500.5\n",
+    ],
+)
+def test_a_number_that_spills_into_an_empty_column_is_refused(read, text):
+    with pytest.raises(ValueError, match="Line 3: '1,000' may be one number: put it in quotes"):
+        read(text)
+
+
+@pytest.mark.parametrize("others", [["", "", ""], ["", "1", ""], ["100", "250", "100"]])
+def test_another_column_of_numbers_is_no_spill(read, others):
+    rows = [f"{2020 + n},{n + 1},{other}\n" for n, other in enumerate(others)]
+    assert read("ds,y,other\n" + "".join(rows)).series["y"].tolist() == [1, 2, 3]
 
 
 def test_rare_sales_are_daily_though_longer_gaps_are_commoner(read):
     dates = DAYS[[0, 8, 9, 17, 18, 26, 34]]
-    assert list(read(dated(dates), absent_as_zero=True).series["y"].index) == list(DAYS)
+    assert list(read(dated(dates), absent="zero").series["y"].index) == list(DAYS)
 
 
 def test_a_series_with_no_values_is_named(read, capsys):
@@ -211,7 +283,7 @@ def test_a_no_break_space_is_a_space(read):
         ("1.250.000|1.001", [1250000, 1001]),
         ("12,50,000|1'001", [1250000, 1001]),
         ("0,125|1,001", [0.125, 1.001]),
-        ("1.085|.|1.091", [1.085, np.nan, 1.091]),
+        ("1.085|.|1.09", [1.085, np.nan, 1.09]),
         ("\u22122|1e3|(1,250.5)|9-", [-2, 1000, -1250.5, -9]),
     ],
 )
@@ -224,9 +296,9 @@ def test_numbers_with_one_reading_need_no_flag(read, texts, numbers):
     [
         (valued("997|999|1.001"), 1.001, 1001),
         (valued("997|999|1,001"), 1001, 1.001),
-        (valued("1.250|1.250", ";"), 1.25, 1250),
+        *[(valued("3.272|3.272", separator), 3.272, 3272) for separator in ";,\t"],
     ],
-    ids=["point", "comma", "semicolons"],
+    ids=["point", "comma", "semicolons", "commas", "tabs"],
 )
 def test_an_ambiguous_number_is_shown_both_ways_and_each_flag_gives_its_own(
     read, text, point, comma
@@ -241,7 +313,7 @@ def test_an_ambiguous_number_is_shown_both_ways_and_each_flag_gives_its_own(
 def test_an_ambiguous_date_is_shown_both_ways_and_each_flag_gives_its_own(read):
     text = dated(["01/01/2018", "02/01/2018", "03/01/2018"])
     both = (
-        "'02/01/2018' is ambiguous: set --date-format day-first to read 2 January 2018, "
+        "Line 3: '02/01/2018' is ambiguous: set --date-format day-first to read 2 January 2018, "
         "or --date-format month-first to read 1 February 2018"
     )
     with pytest.raises(ValueError, match=both):
@@ -256,16 +328,20 @@ def test_an_ambiguous_date_is_shown_both_ways_and_each_flag_gives_its_own(read):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (CLEAN + "7,2024-01-02,5\n", "'7' has the date 2024-01-02 .* twice"),
-        (CLEAN + "Total,,5\n", "no date: remove rows of totals"),
-        (CLEAN + "7,Total,5\n", "'Total' is unreadable"),
+        (CLEAN + "7,2024-01-02,5\n", "Line 72: '7' has the date 2024-01-02 .* twice"),
+        (CLEAN + "Total,,5\n", "Line 72: .* no date: remove rows of totals"),
+        (CLEAN + "7,Total,5\n", "Line 72: The date 'Total' is unreadable"),
         (dated(["13/01/2024", "01/14/2024"]), "'01/14/2024' is unreadable, or unlike the others"),
         (dated(["Jan-24", "Feb-24"]), "'Jan-24' is unreadable.*--date-format"),
         (valued("1.5|2.5|2,5"), "'2,5' is no plain number, or unlike the others"),
-        (CLEAN + "7,2024-02-05,inf\n", "'inf' is no plain number"),
-        ("Title\n" + CLEAN + "7,2024-02-05,1,250.5\n", "line 73.*quotes around any cell"),
-        (CLEAN + ",2024-02-05,1\n", "has no id"),
-        (CLEAN + "7,2024-02-05 12:00,1\n", "out of step"),
+        (CLEAN + "7,2024-02-05,inf\n", "Line 72: The value 'inf' is no plain number"),
+        ("Title\n" + CLEAN + "7,2024-02-05,1,250.5\n", "Line 73: .* more cells .* quotes"),
+        ('Title\nds,y,note\n2020,1,"two\nlines"\n\n2021,x,\n', "Line 6: The value 'x'"),
+        ('Title\nds,y,note\n2020,1,\n2021,2,"open\n2022,3,\n', "Line 4: .* quotes in pairs"),
+        (dated([*every("s", "2024-01-01", 5), "2025-01-01"]), "Line 7: .* 10 million steps"),
+        ("ds,y\n2020,\n2021,\n", "'y' is empty: set --value"),
+        (CLEAN + ",2024-02-05,1\n", "Line 72: .* no id"),
+        (CLEAN + "7,2024-02-05 12:00,1\n", "Line 72: .* out of step"),
         (dated([*every("MS", "2024-01-01", 12), "2024-05-03"]), "2024-05-03 .* out of step"),
         (dated([*every("MS", "2024-01-01", 12), "2025-01-12"]), "2025-01-12 .* out of step"),
         ('Our own title\nday,sales\n2024,"1,250"\n', "'sales'.*column 'ds': set --time"),
