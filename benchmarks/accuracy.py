@@ -9,7 +9,8 @@ import torch
 import forecast
 
 FILES = {1: 100, 5: 30}  # For each number of series in a file, how many files.
-MONTHS = 24, 36, 48, 60, 72  # The files take turns at these lengths.
+# The horizon, and the lengths at which the files take turns.
+SMALL = {"monthly": (12, [24, 36, 48, 60, 72]), "quarterly": (8, [12, 16, 24, 32, 48])}
 
 
 def load(name: str, development: bool, horizon: int = 0) -> tuple[list, np.ndarray, int]:
@@ -53,16 +54,16 @@ def ets(history: np.ndarray, horizon: int, season: int) -> np.ndarray:
 
 
 def small_files(development: bool) -> None:
-    """Each file has the last months of a few random series, and gets a model of its own."""
-    print(f"{'files':<37}{'MASE':>6}{'ETS':>7}{'naive':>7}  {'ours - ETS':<16}in 80%    ETS")
-    horizon = 12
-    for name in "m3-monthly", "tourism-monthly":
+    """Each file has the last values of a few random series, and gets a model of its own."""
+    print(f"{'files':<39}{'MASE':>6}{'ETS':>7}{'naive':>7}  {'ours - ETS':<16}in 80%    ETS")
+    for name in "m3-monthly", "tourism-monthly", "m3-quarterly", "tourism-quarterly":
+        horizon, lengths = SMALL[name.split("-")[1]]
         whole, future, season = load(name, development, horizon)
         for size, count in FILES.items():
             scores = []
             files = np.random.default_rng(size).choice(len(whole), (count, size), replace=False)
             for number, rows in enumerate(files):
-                histories = [whole[row][-MONTHS[number % len(MONTHS)] :] for row in rows]
+                histories = [whole[row][-lengths[number % len(lengths)] :] for row in rows]
                 ours = forecast.quantiles_of(histories, horizon, season, progress=None)
                 theirs = np.array([ets(history, horizon, season) for history in histories])
                 naive = forecast.seasonal_naive(histories, horizon, season)
@@ -74,7 +75,7 @@ def small_files(development: bool) -> None:
             margin = 2 * np.std(scores, 0, ddof=1)[3] / np.sqrt(count)  # Two standard errors.
             label = f"{count} of {size} series, {name}"
             print(
-                f"{label:<37}{mase:>6.3f}{their_mase:>7.3f}{naive_mase:>7.3f}"
+                f"{label:<39}{mase:>6.3f}{their_mase:>7.3f}{naive_mase:>7.3f}"
                 f"  {difference:+.3f} +- {margin:.3f}{inside:>7.1%}{their_inside:>7.1%}",
                 flush=True,
             )
