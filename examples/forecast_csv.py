@@ -61,8 +61,11 @@ def draw(path: Path, series: dict[str, pd.Series], forecasts: dict[str, pd.DataF
         ahead = forecasts[name]
         panel.plot(series[name].iloc[-max(5 * len(ahead), 50) :], "k.-", markersize=3)
         panel.plot(ahead.q50, "C3.-", markersize=3, label="median")
-        shade = panel.fill_between if len(ahead) > 1 else panel.vlines  # One step has no area.
-        shade(ahead.index, ahead.q10, ahead.q90, color="C3", alpha=0.2, label="80%")
+        interval = ahead.index, ahead.q10, ahead.q90
+        if len(ahead) > 1:
+            panel.fill_between(*interval, fc="C3", alpha=0.2, label="80%")
+        else:
+            panel.vlines(*interval, color="C3", linewidth=8, alpha=0.2, label="80%")
         panel.set_title(name, parse_math=False)
     figure.axes[0].legend()
     figure.savefig(path, dpi=100)
