@@ -1,6 +1,7 @@
 """Fits peaks to each spectrum of an HDF5 stack of any size, and writes and draws their maps.
 
-With no file, it makes a compressed stack of three overlapping peaks to work on.
+With no file, it makes a compressed stack of three overlapping peaks to work on, in the file
+fit_stack-generated.h5.
 """
 
 import argparse
@@ -70,7 +71,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for what is written")
     args = parser.parse_args()
     if args.file is None:
-        args.file = args.out / "stack.h5"
+        args.file = args.out / "fit_stack-generated.h5"
         args.out.mkdir(parents=True, exist_ok=True)
         make_stack(args.file, args.peaks or [256, 512, 768], args.width)
     if not h5py.is_hdf5(args.file):

@@ -7,16 +7,18 @@ h5py = pytest.importorskip("h5py")
 SCRIPT = ROOT / "examples/fit_stack.py"
 
 
-def test_the_maps_of_its_own_stack_are_the_areas_that_made_it(tmp_path):
-    run_python(SCRIPT, "--memory", 8, cwd=tmp_path)
-    out = tmp_path / "out"
-    with h5py.File(out / "stack.h5") as made, h5py.File(out / "stack-maps.h5") as fitted:
+def test_its_own_stack_replaces_no_file_and_its_maps_are_the_areas_that_made_it(tmp_path):
+    (tmp_path / "stack.h5").write_text("the user's")
+    run_python(SCRIPT, "--memory", 8, "--out", ".", cwd=tmp_path)
+    assert (tmp_path / "stack.h5").read_text() == "the user's"
+    stem = tmp_path / "fit_stack-generated"
+    with h5py.File(f"{stem}.h5") as made, h5py.File(f"{stem}-maps.h5") as fitted:
         areas, maps, residual = made["areas"][...], fitted["maps"][...], fitted["residual"][...]
         noise = np.sqrt(made["stack"][80].mean(1))  # Of counts, as Poisson gives it.
     np.testing.assert_allclose(residual[80], noise, rtol=0.3)
     assert np.abs(maps - areas)[areas[..., -1] > 0].mean() < 40  # Of about 500, with its noise.
     assert not maps[areas[..., -1] == 0].any()
-    assert (out / "stack-maps.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / f"{stem.name}-maps.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_it_takes_a_users_file_with_the_spectra_first(tmp_path):
