@@ -127,7 +127,10 @@ def contents(data):
 
 
 class Counted:
-    """Passes slices on to `data`, and counts for each storage chunk the calls that touch it."""
+    """Passes slices on to `data`, and counts for each chunk the calls that touch it.
+
+    `chunks` has a size for each axis, or as dask has it, the size of each chunk.
+    """
 
     thread_safe = True
 
@@ -140,7 +143,9 @@ class Counted:
         self.calls += 1
         index = index if isinstance(index, tuple) else (index,)
         sides = zip(index, self.shape, self.chunks or self.shape)
-        return itertools.product(*({i // size for i in range(n)[part]} for part, n, size in sides))
+        return itertools.product(
+            *({chunk_of(i, size) for i in range(n)[s]} for s, n, size in sides)
+        )
 
     def __getitem__(self, index):
         self.reads.update(self.touched(index))
@@ -149,6 +154,18 @@ class Counted:
     def __setitem__(self, index, values):
         self.writes.update(self.touched(index))
         self.data[index] = values
+
+
+def chunk_of(index, sizes):
+    if isinstance(sizes, tuple):
+        return int(np.searchsorted(np.cumsum(sizes), index, "right"))
+    return index // sizes
+
+
+def uneven(rng, shape):
+    """Return random chunks for that shape, with the size of each one."""
+    cuts = (np.flatnonzero(rng.random(n - 1) < 0.4) + 1 for n in shape)
+    return tuple(tuple(np.diff([0, *each, n]).tolist()) for each, n in zip(cuts, shape))
 
 
 def peak_of(function):

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainkit_chunks import Concatenated, MaskedView, ShuffledBatches, map_chunks
+from trainkit_chunks import Concatenated, MaskedView, ShuffledBatches, imap_chunks, map_chunks
 
-from .storage import KINDS, LAZY_KINDS, UNKNOWN_KINDS, Counted, contents, ramp, stored
+from .storage import KINDS, LAZY_KINDS, UNKNOWN_KINDS, Counted, contents, ramp, stored, uneven
 
 pytestmark = pytest.mark.filterwarnings("ignore:(cache|memory) is too small")
 
@@ -98,6 +98,14 @@ def check_mapping(data, case, before):
     sums = map_chunks(lambda block: block.sum(1), data, **options)
     assert np.array_equal(sums, before.sum(case.axis) * case.selected)
 
+    found = np.zeros(case.selected.shape)
+    options |= {"rows": case.rows}
+    for index, block in imap_chunks(np.asarray, data, window=case.part, **options):
+        assert 0 < len(block) <= case.rows
+        found[index] += (1 + block @ np.arange(block.shape[1])).reshape(found[index].shape)
+    by_row = np.moveaxis(before, case.axis, -1)[..., case.part]
+    assert np.array_equal(found, (1 + by_row @ np.arange(by_row.shape[-1])) * case.selected)
+
     selected = np.expand_dims(case.selected, case.axis)
     ends = map_chunks(lambda block: block[:, [0, -1]], data, **options)
     assert np.array_equal(ends, before.take([0, -1], case.axis) * selected)
@@ -107,7 +115,13 @@ def check_mapping(data, case, before):
     assert np.array_equal(out.data, np.where(case.selected, sums, -1))
 
     assert map_chunks(lambda block: block[:, ::-1], data, data, **options) is data
-    assert np.array_equal(contents(data), np.where(selected, np.flip(before, case.axis), before))
+    expected = np.where(selected, np.flip(before, case.axis), before)
+    assert np.array_equal(contents(data), expected)
+
+    map_chunks(lambda block: block.cumsum(1), data, data, window=case.part, **options)
+    window = np.moveaxis(expected, case.axis, -1)[..., case.part]
+    window[...] = np.where(case.selected[..., None], window.cumsum(-1), window)
+    assert np.array_equal(contents(data), expected)
 
 
 def check_all(data, case):
@@ -160,7 +174,9 @@ def test_so_are_arrays_of_libraries_that_we_do_not_know(kind, case):
 @given(cases())
 def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
     cuts = np.sort(case.rng.integers(0, len(case.values) + 1, 2))
-    parts = [Counted(part.copy(), case.chunks) for part in np.split(case.values, cuts)]
+    heights = case.rng.choice([case.chunks[0], 2, 3], 3).tolist()
+    pieces = zip(np.split(case.values, cuts), heights)
+    parts = [Counted(part.copy(), (height, *case.chunks[1:])) for part, height in pieces]
     data = Concatenated(parts)
     options = {"axis": case.axis, "mask": case.mask, "memory": case.memory}
     for read in (
@@ -170,7 +186,7 @@ def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             read()
-        assert caught or case.axis == 0 or {n for p in parts for n in p.reads.values()} <= {1}
+        assert caught or {n for p in parts for n in p.reads.values()} <= {1}
         for part in parts:
             part.reads.clear()
     part = slice(case.part.start, case.part.stop, abs(case.part.step or 1))
@@ -183,8 +199,9 @@ def test_concatenated_arrays_equal_numpy_and_keep_their_chunks(case):
 @given(cases(), st.integers(1, 3))
 def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
     def chunked(values):
-        chunks = tuple(int(case.rng.integers(1, extent + 1)) for extent in values.shape)
-        return Counted(values, chunks if case.rng.random() < 0.8 else None)
+        even = tuple(int(case.rng.integers(1, extent + 1)) for extent in values.shape)
+        kinds = None, even, even, uneven(case.rng, values.shape)
+        return Counted(values, kinds[case.rng.integers(4)])
 
     def fn(block, other, scale):
         flat = block.reshape(len(block), case.values.size // selected.size)
@@ -211,7 +228,7 @@ def test_several_arrays_row_axes_results_and_ranks_equal_numpy(case, ranks):
     for rank in range(ranks):
         with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
             warnings.simplefilter("always")
-            patch.setattr("trainkit_chunks._Array.is_shareable", lambda array: True)  # `Counted`.
+            patch.setattr("trainkit_chunks._is_shareable", lambda array: True)  # `Counted`.
             assert map_chunks(fn, data, out, rank=rank, world_size=ranks, **options) is out
         for name, array in out.items():
             if array.chunks:
@@ -255,6 +272,48 @@ def test_any_chunk_shape_equals_numpy(case, has_chunks):
     check_all(Counted(case.values.copy(), case.chunks if has_chunks else None), case)
 
 
+@quick(150)
+@given(cases())
+def test_uneven_chunks_equal_numpy_and_each_is_read_once_unless_there_is_a_warning(case):
+    data = Counted(case.values.copy(), uneven(case.rng, case.values.shape))
+    shape = case.selected.shape
+    out = Counted(np.zeros(shape), tuple(min(size, n) for size, n in zip(case.chunks, shape)))
+    options = {"axis": case.axis, "mask": case.mask, "window": case.part, "rows": case.rows}
+    for read in (
+        lambda: list(view_of(data, case).items()),
+        lambda: list(imap_chunks(len, data, memory=case.memory, **options)),
+        lambda: map_chunks(lambda block: block.sum(1), data, out, **options),
+        lambda: list(ShuffledBatches(data, 2, workers=2)),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            read()
+        assert caught or {*data.reads.values(), *out.writes.values()} <= {1}
+        data.reads.clear()
+    check_all(data, case)
+
+
+@quick(60)
+@given(cases())
+def test_a_window_on_several_row_axes_equals_numpy(case):
+    values = ramp(3, 4, 2, 5)
+    window = case.part, slice(None, 0, -2)
+    mask = case.rng.random((3, 2)) < (1 if case.mask is None else 0.6)
+    data = Counted(values, uneven(case.rng, values.shape)) if case.order == "C" else values
+    options = {"mask": mask, "memory": case.memory, "workers": case.workers}
+    found = map_chunks(np.copy, data, axis=(3, 1), window=window, **options)
+    assert np.array_equal(found, values[:, window[1], :, window[0]] * mask[:, None, :, None])
+
+
+@quick(100)
+@given(cases())
+def test_saving_after_each_block_changes_no_result(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("time.monotonic", lambda: 0)
+        patch.setattr("trainkit_chunks._SAVE_SECONDS", 0)
+        check_mapping(Counted(case.values.copy(), case.chunks), case, case.values)
+
+
 @quick(300)
 @given(cases(), st.booleans())
 def test_each_chunk_with_a_selected_cell_is_read_once_unless_there_is_a_warning(case, writes):
@@ -262,8 +321,9 @@ def test_each_chunk_with_a_selected_cell_is_read_once_unless_there_is_a_warning(
     np.moveaxis(wanted, case.axis, -1)[..., case.part] = case.selected[..., None]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _, block in view_of(data, case, readonly=not writes).items():
-            block += 1
+        with view_of(data, case, readonly=not writes) as view:
+            for _, block in view.items():
+                block += 1
     assert set(data.reads) == set(map(tuple, np.argwhere(wanted) // case.chunks))
     assert set(data.writes) == (set(data.reads) if writes else set())
     if not caught:

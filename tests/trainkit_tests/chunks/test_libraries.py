@@ -9,7 +9,7 @@ import pytest
 from trainkit_chunks import Concatenated, FullView, MaskedView, ShuffledBatches, map_chunks
 
 from .. import run_python
-from .storage import LAZY_KINDS, Counted, library, netcdf, ramp, rows, stored, tensorstore
+from .storage import LAZY_KINDS, Counted, library, netcdf, peak_of, ramp, rows, stored, tensorstore
 
 GAPS = np.ma.masked_equal([[1, 0, 3], [4, 5, 6], [0, 8, 9]], 0)
 WAYS = {
@@ -63,15 +63,12 @@ def test_any_array_whose_slices_belie_its_type_is_not_cut_short_in_silence():
     assert rows(MaskedView(data, [True, False], dtype="f8")).tolist() == [[0.5, 0.5]]
 
 
-def test_such_an_array_works_wherever_nothing_is_cut_short_unasked():
+def test_such_an_array_is_cut_short_only_if_asked():
     data = Counted(np.full((2, 2), 1.5))
     data.dtype = np.dtype("i2")
-    assert next(iter(ShuffledBatches(data, 2))).tolist() == [[1.5, 1.5]] * 2
     assert rows(FullView(data, dtype="i8")).tolist() == [[1, 1]] * 2
-    with FullView(data, dtype="f8", readonly=False) as view:
-        for _, block in view.items():
-            block[0, 0] = 0.25
-    assert data.data.tolist() == [[0.25, 1.5], [1.5, 1.5]]
+    with pytest.raises(ValueError, match=r"gave 1\.5.*a float dtype"):
+        list(ShuffledBatches(data, 2))
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i8", "f4"])
@@ -83,6 +80,77 @@ def test_a_write_leaves_missing_cells_as_they_were_stored(dtype, mask, path):
                 block[:, 0] = 2
         file["x"].set_auto_mask(False)
         assert file["x"][...].tolist() == [[2, -99, 3], [4 if mask else 2, 5, 6], [2, 8, 9]]
+
+
+MISSING = [
+    ("f4", {"fill_value": -99}, -99),
+    ("i2", {"fill_value": -99}, -99),
+    ("i8", {"fill_value": -99}, -99),
+    ("i2", {"fill_value": -99, "scale_factor": 0.5}, -99),
+    ("i2", {"missing_value": np.int16(-7)}, -7),
+    ("i1", {"fill_value": -1, "_Unsigned": "true"}, -1),
+    ("i2", {}, -32767),
+    ("f4", {}, np.nan),
+]
+
+
+@pytest.mark.parametrize(("dtype", "attributes", "stored_as"), MISSING)
+@pytest.mark.parametrize("way", ["map", "masked", "view", "files"])
+def test_nan_is_written_as_a_missing_value(dtype, attributes, stored_as, way, path):
+    values = np.array([[2, np.nan], [np.nan, 4], [6, 6]])
+    with netcdf(path, np.full((3, 2), 6), (3, 2), dtype, **attributes) as file:
+        out = Concatenated([file["x"]]) if way == "files" else file["x"]
+        if way == "view":
+            with FullView(out, nMca=1, dtype="f8", readonly=False) as view:
+                for (index, _), block in view.items():
+                    block[...] = values[index]
+        else:
+            map_chunks(np.copy, values, out, mask=[0, 1] if way == "masked" else None, rows=1)
+        np.testing.assert_equal(map_chunks(np.copy, out, dtype="f8"), values)
+        file["x"].set_auto_maskandscale(False)
+        np.testing.assert_equal(file["x"][0, 1], stored_as)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "value"),
+    [
+        ("f4", {"fill_value": -99}, -99),
+        ("i2", {"fill_value": 0}, 0),
+        ("i2", {"fill_value": -99, "scale_factor": 0.5}, -49.6),
+        ("i2", {"fill_value": -99, "missing_value": np.int16([-7, -8])}, -8),
+        ("i2", {"valid_range": np.int16([0, 10])}, 11),
+        ("f4", {"valid_min": np.float32(0)}, -1),
+        ("u2", {}, 65535),
+    ],
+)
+def test_a_number_that_would_be_read_as_missing_is_an_error(dtype, attributes, value, path):
+    with netcdf(path, np.ones((2, 2)), dtype=dtype, **attributes) as file:
+        with pytest.raises(ValueError, match=f"out cannot hold {value}.* missing values"):
+            map_chunks(np.copy, np.array([[2, 2], [2, value]]), file["x"])
+        assert file["x"][...].tolist() == [[1, 1], [1, 1]]
+        file["x"].set_auto_mask(False)  # Then it is a number like any other.
+        map_chunks(np.copy, np.full((2, 2), value), file["x"])
+        assert file["x"][0, 0] == pytest.approx(value, abs=0.25)
+
+
+def test_nan_is_refused_by_integers_that_have_no_missing_value(path):
+    with netcdf(path, np.ones((1, 1)), dtype="i2") as file:
+        file["x"].set_auto_mask(False)
+        for out in file["x"], Concatenated([np.ones((1, 1), "i2")]):
+            with pytest.raises(ValueError, match="int16 and cannot hold nan"):
+                map_chunks(np.copy, np.full((1, 1), np.nan), out)
+
+
+def test_a_large_write_to_netcdf_stays_inside_the_budget(path):
+    def edit():
+        with FullView(file["x"], cache=(9, "MiB"), nMca=64, readonly=False) as view:
+            for _, block in view.items():
+                block += 1
+
+    with netcdf(path, np.zeros((1024, 2048), "f4"), (1024, 16)) as file:
+        file["x"].set_auto_mask(False)
+        assert peak_of(edit) < 17 * 2**20
+        assert file["x"][...].min() == 1
 
 
 @pytest.mark.parametrize("dtype", ["i2", "f4"])
@@ -187,6 +255,119 @@ def test_each_librarys_chunks_are_found(kind):
         view.mcaAxis = int(kind != "transposed")
         with pytest.warns(RuntimeWarning, match=r"cache=\(2, 'MiB'\)"):
             view.items()
+
+
+@each_way
+def test_dasks_monthly_chunks_are_each_computed_once(way):
+    months = Counted(ramp(365, 4), ((31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31), (4,)))
+    data = library("dask.array").from_array(months, months.chunks, name=False, meta=ramp(0, 0))
+    data = data.map_blocks(np.flip, 1, meta=ramp(0, 0))  # So that it computes a chunk whole.
+    if way is WAYS["view"]:
+        rows(FullView(data, nMca=20))
+    elif way is WAYS["map"]:
+        way(data, rows=20)
+    else:
+        list(ShuffledBatches(data, 9, memory=20_000, shuffle=False))
+    assert list(months.reads.values()) == [1] * 12
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_zarrs_rectilinear_chunks_are_each_read_and_written_once(shards, tmp_path):
+    zarr = pytest.importorskip("zarr", "3.2")
+
+    class Store(zarr.storage.LocalStore):
+        async def get(self, key, *args, **kwargs):
+            events.append(("get", key))
+            return await super().get(key, *args, **kwargs)
+
+        async def set(self, key, *args, **kwargs):
+            events.append(("set", key))
+            return await super().set(key, *args, **kwargs)
+
+    events, sizes = [], [[2, 8, 4, 6], [2, 4]]
+    options = {"shards": sizes, "chunks": (2, 2)} if shards else {"chunks": sizes}
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        data = zarr.create_array(Store(tmp_path), data=ramp(20, 6) + 1, **options)
+        events.clear()
+        for rank in range(2):
+            map_chunks(np.negative, data, data, rows=3, rank=rank, world_size=2)
+        assert len([event for event in events if event[0] == "set"]) == 8
+        assert shards or len(events) == len(set(events)) == 16
+        assert np.array_equal(rows(FullView(data, nMca=3)), -ramp(20, 6) - 1)
+
+
+def test_arrays_whose_axes_have_the_same_names_in_another_order_are_refused(path):
+    def named(dims):
+        return library("xarray").DataArray(ramp(*[2] * len(dims)), dims=list(dims))
+
+    cube, image, flipped = named("yxe"), named("yx"), named("xy")
+    with netcdf(path, ramp(2, 2)) as file:
+        for use in (
+            lambda: map_chunks(pytest.fail, (cube, flipped)),
+            lambda: map_chunks(pytest.fail, (cube, named("yex")), axis=(1, 2)),
+            lambda: map_chunks(pytest.fail, (cube, named("kyx"))),
+            lambda: map_chunks(pytest.fail, cube, flipped),
+            lambda: map_chunks(pytest.fail, cube, mask=flipped > 0),
+            lambda: map_chunks(pytest.fail, named(["d1", "d0", "e"]), file["x"]),
+            lambda: MaskedView(cube, flipped > 0),
+            lambda: ShuffledBatches((image, flipped), 1),
+            lambda: Concatenated([named("tyx"), named("txy")]),
+        ):
+            with pytest.raises(ValueError, match=r"has the axes .* transpose"):
+                use()
+    assert len(rows(MaskedView(cube, flipped > 0, axesOrder=(1, 0)))) == 3
+    assert len(ShuffledBatches((cube, image), 1)) == 2
+    map_chunks(lambda block: block.sum(1), named("tyx"), named("tx"), axis=(1, 2))
+    for other in image, named(["lat", "lon"]):
+        assert np.array_equal(map_chunks(lambda _, b: b, (named("eyx"), other), axis=0), image)
+    unnamed = tuple(library("xarray").DataArray(values) for values in (ramp(2, 2, 2), ramp(2, 2)))
+    assert np.array_equal(map_chunks(lambda _, block: block, unnamed, axis=0), image)
+
+
+def virtual(path, *sources):
+    h5py = library("h5py")
+    layout = h5py.VirtualLayout((len(sources), 2), "f8")
+    for row, source in enumerate(sources):
+        layout[row : row + 1] = h5py.VirtualSource(str(source), "x", (1, 2))
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+
+@each_way
+@pytest.mark.parametrize("fault", ["file", "dataset", "nested"])
+def test_a_virtual_dataset_with_a_missing_source_is_an_error(way, fault, tmp_path):
+    h5py = library("h5py")
+    with h5py.File(tmp_path / "there.h5", "w") as file:
+        file["x"] = np.ones((1, 2))
+    if fault == "dataset":
+        h5py.File(tmp_path / "gone.h5", "w").close()
+    virtual(tmp_path / "inner.h5", "gone.h5")
+    virtual(tmp_path / "map.h5", "there.h5", "inner.h5" if fault == "nested" else "gone.h5")
+    with h5py.File(tmp_path / "map.h5") as file:
+        assert file["x"][1].tolist() == [0, 0]
+        with pytest.raises(FileNotFoundError, match=r"source x in gone\.h5 is missing"):
+            way(file["x"])
+
+
+@pytest.mark.parametrize("where", ["beside", "absolute", "moved", "cwd", "prefix", "open"])
+def test_a_source_is_found_wherever_hdf5_finds_it(where, tmp_path, monkeypatch):
+    h5py = pytest.importorskip("h5py", "3.5")
+    (other := tmp_path / "other").mkdir()
+    folder = other if where in ("absolute", "cwd", "prefix") else tmp_path
+    with h5py.File(folder / "source.h5", "w") as file:
+        file["x"] = np.ones((1, 2))
+    virtual(
+        tmp_path / "map.h5", other / "source.h5" if where in ("absolute", "moved") else "source.h5"
+    )
+    if where == "cwd":
+        monkeypatch.chdir(other)
+    with h5py.File(tmp_path / "map.h5", locking=where != "open") as file:
+        settings = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        if where == "prefix":
+            settings.set_virtual_prefix(b"${ORIGIN}/other")
+        data = h5py.Dataset(h5py.h5d.open(file.id, b"x", settings))
+        for _ in range(2):  # The second time, HDF5 has the source open.
+            assert map_chunks(np.copy, data).tolist() == [[1, 1]]
 
 
 @pytest.mark.timeout(60, method="thread")

@@ -1,4 +1,6 @@
 import contextlib
+import cProfile
+import os
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import pytest
 from trainkit_chunks import Concatenated, map_chunks
 
 from .. import child_environment
-from .storage import KINDS, Counted, contents, ramp, stored
+from .storage import KINDS, Counted, contents, ramp, stored, tensorstore
 
 A = ramp(4, 3, 2)
 
@@ -41,6 +43,30 @@ def test_fn_gets_its_own_block_of_the_type_asked_for():
     assert map_chunks(np.negative, A.astype("i2")).dtype == "i2"
 
 
+@pytest.mark.parametrize("kind", ["contiguous", "gzip", "zarr", "tensorstore", "dask", "cached"])
+def test_fn_may_change_and_keep_its_blocks_on_any_storage(kind):
+    class Cached(Counted):
+        def __getitem__(self, index):
+            return self.data
+
+    def spoil(block):
+        kept.append(block)
+        block += 1
+        return block[:, 0]
+
+    kept = []
+    with stored(kind.replace("cached", "ndarray"), A, A.shape) as data:
+        map_chunks(spoil, Cached(data) if kind == "cached" else data, rows=4)
+        assert np.array_equal(contents(data), A)
+    assert np.array_equal(np.concatenate(kept), A.reshape(-1, 2) + 1)
+
+
+def test_a_load_from_hdf5_is_not_copied():
+    with stored("contiguous", ramp(8, 2)) as data:
+        owners = map_chunks(lambda block: [len(block.base)] * len(block), data, rows=2)
+    assert set(owners) == {8}
+
+
 def test_a_network_may_return_tensors():
     torch = pytest.importorskip("torch")
     net = torch.nn.Linear(2, 5).double()
@@ -54,7 +80,12 @@ def test_a_network_may_return_tensors():
 
 def test_a_block_is_a_megabyte_however_much_memory_there_is():
     sizes = map_chunks(lambda block: [block.nbytes] * len(block), np.zeros((4096, 128)))
-    assert set(sizes) == {2**20}
+    assert set(sizes[1024:]) == {sizes.max()} == {2**20}
+
+
+def test_a_result_may_have_more_axes_than_its_row():
+    products = map_chunks(lambda block: block[:, :, None] * block[:, None], A, axis=1)
+    assert np.array_equal(products, A[:, :, None] * A[:, None])
 
 
 def test_a_new_out_widens_for_later_results():
@@ -62,9 +93,9 @@ def test_a_new_out_widens_for_later_results():
     assert map_chunks(lambda block: next(results), ramp(3, 2), memory=0).tolist() == [1, 2.5, 3]
 
 
-def test_a_repeated_index_is_mapped_once():
+def test_indices_may_come_in_any_order():
     data = np.zeros((3, 2))
-    map_chunks(lambda block: block + 1, data, data, mask=([2, 0, 2],), memory=0)
+    map_chunks(lambda block: block + 1, data, data, mask=[2, 0], memory=0)
     assert data[:, 0].tolist() == [1, 0, 1]
 
 
@@ -79,22 +110,21 @@ def test_the_bar_counts_rows_and_closes_and_results_before_an_error_are_kept():
         def close(self):
             self.append("closed")
 
-    def fail_third(block):
-        return block[:, 0] * [1, 1][len(bar) - 1]
+    def fail_fourth(block):
+        return block[:, 0] * [1, 1, 1][len(bar) - 1]
 
     bar = Bar()
     with stored("gzip", np.full(8, -1.0)) as out:
         with contextlib.suppress(IndexError):
-            map_chunks(fail_third, Counted(ramp(8, 2), (8, 2)), out, memory=512, progress=bar)
+            map_chunks(fail_fourth, Counted(ramp(8, 2), (8, 2)), out, memory=512, progress=bar)
         assert contents(out).tolist() == [0, 2, 4, 6, -1, -1, -1, -1]
-    assert bar == [8, 2, 2, "closed"]
+    assert bar == [8, 1, 1, 2, "closed"]
 
 
 @pytest.mark.parametrize(
     ("fn", "out", "message"),
     [
-        (np.sum, None, r"shape \(\) for 12 rows, not \(12,\) or \(12, length\)"),
-        (lambda block: block[..., None], None, r"shape \(12, 2, 1\)"),
+        (np.sum, None, r"shape \(\) for 12 rows, not \(12, \.\.\.\)"),
         (lambda block: block.T, None, r"shape \(2, 12\)"),
         (lambda block: block[:, :1], np.zeros((4, 3)), r"shape \(12, 1\) for 12 rows, not \(12,\)"),
         (lambda block: block[:, 0], np.zeros((4, 3, 2)), r"not \(12, 2\)"),
@@ -113,7 +143,7 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
         ({"out": np.zeros((3, 4))}, r"out has the shape \(3, 4\): it needs \(4, 3\)"),
         ({"out": np.broadcast_to(0, (4, 3))}, "out must be writable"),
         ({"axis": 1.5}, "axis must be an integer .* got 1.5"),
-        ({"fn": A}, "fn must be a function, got a ndarray"),
+        ({"fn": A}, "fn must be callable, got a ndarray"),
         ({"axis": -4}, "axis .* got -4"),
         ({"memory": -1}, "memory .* got -1"),
         ({"mask": np.ones(3, bool)}, r"mask has the shape \(3,\)"),
@@ -123,7 +153,7 @@ def test_results_that_do_not_fit_are_not_written(fn, out, message):
         ({"data": (A, np.ones(4))}, r"data\[1\] has the shape \(4,\): it needs \(4, 3\)"),
         ({"data": ()}, "data has the shape"),
         ({"out": {}}, "at least one array"),
-        ({"progress": True}, "progress must be None or a class"),
+        ({"progress": True}, "progress must be callable, got a bool"),
     ],
 )
 def test_a_bad_argument_is_named_before_any_read(options, message):
@@ -171,6 +201,8 @@ def test_a_dict_for_out_has_the_keys_of_fn_and_none_asks_for_a_new_array():
         lambda a: (a, a.T),
         lambda a: ((a.copy(), a), a[::-1, 0]),
         lambda a: (a, a[0]),
+        lambda a: (a, a[:, 0]),
+        lambda a: (ramp(4, 4), Concatenated([a[:2], a[:2]])),
         lambda a: (a.reshape(2, 2, 4)[:, :1], a.reshape(2, 2, 4)[::-1, :1, 0]),
         lambda a: (a.reshape(2, 4, 2)[:, 1:], a.reshape(2, 4, 2)[:, :-1, 0]),
         lambda a: (a, {"one": a[:, 0], "two": a[:, :2]}),
@@ -183,16 +215,40 @@ def test_an_out_that_overlaps_is_refused(views):
         map_chunks(pytest.fail, *views(ramp(4, 4)))
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("part", [0, -1, np.s_[1:3], np.s_[::-1]], ids=str)
-def test_out_may_be_a_part_of_each_row_of_data(part, axis, workers):
-    data, expected = ramp(4, 5, 6), ramp(4, 5, 6)
-    index = (slice(None),) * axis + (part,)
-    expected[index] = expected.cumsum(axis)[index]
-    options = {"axis": axis, "memory": 0, "workers": workers}
-    map_chunks(lambda block: block.cumsum(1)[:, part], data, data[index], **options)
-    assert np.array_equal(data, expected)
+@pytest.mark.parametrize("link", [False, True])
+def test_two_memmaps_of_one_file_overlap_unless_they_are_equal_or_apart(link, tmp_path):
+    def opened(first, name="a"):
+        return np.memmap(tmp_path / name, "f8", "r+", offset=first * 16, shape=(4, 2))
+
+    ramp(8, 2).tofile(tmp_path / "a")
+    os.link(tmp_path / "a", tmp_path / "b")
+    name = "b" if link else "a"
+    for data, out in (opened(0), opened(1, name)), (opened(0)[1:], opened(0, name)[:-1]):
+        with pytest.raises(ValueError, match="overlaps"):
+            map_chunks(pytest.fail, data, out)
+    map_chunks(np.negative, opened(0)[1:], opened(1, name)[:3], rows=1)
+    map_chunks(np.copy, opened(0), opened(4, name), rows=1)
+    assert np.fromfile(tmp_path / "a")[::2].tolist() == [0, -2, -4, -6] * 2
+
+
+def test_so_do_two_slices_of_a_tensorstore(tmp_path):
+    data = tensorstore(tmp_path / "a", ramp(4, 3), (2, 1))
+    with pytest.raises(ValueError, match="overlaps"):
+        map_chunks(pytest.fail, data[:3], data[1:])
+    map_chunks(lambda block: block.sum(1), data[:, :2], data[:, 2])
+    assert np.asarray(data[:, 2]).tolist() == [1, 7, 13, 19]
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda values: Counted(values, (2, 2))])
+def test_the_work_for_many_files_as_data_and_out_grows_linearly(wrap):
+    def calls(count):
+        data, out = (Concatenated([wrap(np.ones((3, 2))) for _ in range(count)]) for _ in "12")
+        profile = cProfile.Profile()
+        for target in out, Concatenated(data.arrays):
+            profile.runcall(map_chunks, np.negative, data, target, mask=np.arange(3 * count) % 2)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(200) < 4.4 * calls(50)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "same id"])
@@ -229,6 +285,10 @@ def test_an_equal_view_or_cells_in_between_are_no_overlap():
     map_chunks(np.negative, data, data[...], memory=0)
     map_chunks(np.negative, data[::2], data[1::2], memory=0)
     assert data[:, 0].tolist() == [0, 0, -8, 8]
+    columns = {"low": data[:, 0], "high": data[:, 1]}
+    map_chunks(lambda block: {"low": block.min(1), "high": block.max(1)}, data[:, 2:], columns)
+    assert data[0].tolist() == [-3, -2, -2, -3]
+    assert map_chunks(np.ravel, data[:0, :1], data[:0, 1]).shape == (0,)
 
 
 def test_one_map_to_a_chunk_and_a_monitor_in_one_are_each_touched_once_or_there_is_a_warning():
@@ -239,18 +299,17 @@ def test_one_map_to_a_chunk_and_a_monitor_in_one_are_each_touched_once_or_there_
         assert np.array_equal(out.data[..., 2], monitor.data)
         return {*out.writes.values(), *monitor.reads.values(), *data[0].reads.values()}
 
-    with pytest.warns(RuntimeWarning, match=r"chunks differ: pass memory=\(2, 'MiB'\)"):
+    with pytest.warns(RuntimeWarning, match=r"only once.*pass memory=\(1, 'MiB'\)"):
         assert run(400_000) == {1, 64}
-    assert run((2, "MiB")) == {1}
+    assert run((1, "MiB")) == {1}
 
 
-@pytest.mark.parametrize("chunks", [None, (10,), (100,)])
-def test_a_kill_loses_only_the_last_second_and_a_mask_goes_on_from_there(chunks, tmp_path):
-    h5py = pytest.importorskip("h5py")
+def killed_at(row, chunks, folder, target="out"):
+    """Run a job whose blocks each take a quarter of a second, and kill it at that row."""
     script = f"""
-import os, time, h5py, numpy as np, trainkit_chunks
+import os, time, h5py, numpy as np, trainkit_chunks as kit
 def fn(block):
-    if block[0, 0] == 80:
+    if block[0, 0] >= {row}:
         os._exit(9)
     clock[0] += 0.25
     return block[:, 0]
@@ -259,12 +318,40 @@ time.monotonic = lambda: clock[0]
 file = h5py.File("out.h5", "w")
 options = {{"chunks": {chunks}, "compression": {chunks and "gzip"!r}, "fillvalue": np.nan}}
 out = file.create_dataset("out", (100,), "f8", **options)
-trainkit_chunks.map_chunks(fn, np.arange(100.0)[:, None].repeat(999, 1), out, memory=99_999)
+kit.map_chunks(fn, np.arange(100.0)[:, None].repeat(999, 1), {target}, rows=1, memory=99_999)
 """
     command = [sys.executable, "-c", script]
-    assert subprocess.run(command, cwd=tmp_path, env=child_environment()).returncode == 9
-    with h5py.File(tmp_path / "out.h5", "r+") as file:
+    assert subprocess.run(command, cwd=folder, env=child_environment()).returncode == 9
+    return pytest.importorskip("h5py").File(folder / "out.h5", "r+")
+
+
+@pytest.mark.parametrize("chunks", [None, (10,), (100,)])
+def test_a_kill_loses_only_the_last_second_and_a_mask_resumes_from_there(chunks, tmp_path):
+    with killed_at(80, chunks, tmp_path) as file:
         left = np.isnan(file["out"])
-        assert 20 <= left.sum() <= 25
+        assert 20 <= left.sum() <= 24
         map_chunks(lambda block: block[:, 0], ramp(100, 1), file["out"], mask=left)
         assert file["out"][...].tolist() == list(range(100))
+
+
+@pytest.mark.parametrize("target", ["out", "kit.Concatenated([out])"])
+def test_a_new_file_opens_after_a_kill_in_the_first_block(target, tmp_path):
+    with killed_at(0, (10,), tmp_path, target) as file:
+        assert np.isnan(file["out"]).all()
+
+
+def test_small_results_are_written_together_and_a_flush_follows_each_write():
+    class File:
+        def flush(self):
+            events.append("flush")
+
+    class Out(Counted):
+        file = File()
+
+        def __setitem__(self, index, values):
+            events.append("write")
+
+    events = []
+    data = Counted(ramp(20, 2), (2, 2))
+    map_chunks(lambda b: events.append("call") or b[:, 0], data, Out(np.zeros(20), (2,)), rows=2)
+    assert events == ["flush", *["call"] * 11, *["write"] * 10, "flush"]

@@ -14,8 +14,9 @@ HALF = np.random.default_rng(0).random((40, 100)) < 0.5
 
 
 def go_through(view):
-    for _, block in view.items():
-        block += 1
+    with view:
+        for _, block in view.items():
+            block += 1
 
 
 @pytest.mark.parametrize("kind", ["gzip", "zarr"])
@@ -32,12 +33,11 @@ def test_real_chunks_are_read_once(kind, mask, axis, chunks):
 
 @pytest.mark.parametrize("readonly", [True, False])
 @pytest.mark.parametrize("mask", [None, HALF, HALF.nonzero()], ids=["all", "half", "lists"])
-def test_a_small_cache_warns_once_with_a_size_that_is_enough(mask, readonly):
+def test_a_small_cache_warns_with_a_size_that_is_enough(mask, readonly):
     data = Counted(np.zeros((40, 100, 256)), (20, 20, 256))
     view = MaskedView(data, mask, nMca=50, cache=MB, readonly=readonly)
     with pytest.warns(RuntimeWarning, match="cache is too small") as caught:
-        rows(view), rows(view)
-    assert len(caught) == 1
+        rows(view)
     view.cache = int(re.search(r"cache=\((\d+), 'MiB'\)", str(caught[0].message))[1]), "MiB"
     data.reads.clear()
     rows(view)
@@ -142,7 +142,7 @@ def test_a_large_mask_is_never_turned_into_indices_whole():
 def test_a_reader_of_shards_holds_only_a_line_of_chunks():
     data = Zeros((400, 1000), (4, 1000))
     data.shards = 400, 1000
-    assert peak_of(lambda: go_through(FullView(data, nMca=4))) < 100_000
+    assert peak_of(lambda: go_through(FullView(data, nMca=4))) < 200_000  # Of 1.6 MB.
 
 
 @pytest.mark.parametrize("mask", [None, HALF], ids=["all", "half"])

@@ -3,6 +3,7 @@ import gc
 import io
 import itertools
 import json
+import re
 import threading
 import time
 import zlib
@@ -93,6 +94,31 @@ def test_memory_stays_inside_the_budget(chunks):
     assert peak_of(lambda: sum(map(len, loader))) < 4 * 2**20
 
 
+@pytest.mark.parametrize("width", [1, 16, 1024])
+def test_a_hundred_million_samples_stay_inside_the_budget_or_the_error_names_one(width):
+    def first_batches(mebibytes):
+        loader = ShuffledBatches(Zeros((10**8, width), None), 128, memory=(mebibytes, "MiB"))
+        assert sum(map(len, itertools.islice(loader, 9))) == 9 * 128
+
+    def refused():
+        with pytest.raises(ValueError, match="too small for the tables") as caught:
+            first_batches(16)
+        budgets.append(int(re.search(r"memory=\((\d+), 'MiB'\)", str(caught.value))[1]))
+
+    budgets = [16]
+    if width > 1:
+        assert peak_of(refused) < 2**20
+    assert peak_of(lambda: first_batches(budgets[-1])) < budgets[-1] * 2**20
+
+
+def test_a_state_that_was_saved_with_too_little_memory_for_the_tables_still_loads():
+    state = {"version": 2, "epoch": 0, "used": 1, "seed": "0", "order": 910043725, "earlier": []}
+    state |= {"world_size": 1, "batch_size": 2, "drop_last": False, "memory": 0}
+    loader = ShuffledBatches(np.arange(20_000), 500, seed=0)
+    loader.load_state_dict(state)
+    assert set(range(20_000)) - set(order(loader)) == {8499, 11639}
+
+
 def test_the_readers_error_reaches_the_caller_and_the_thread_ends_with_the_loop():
     class Failing(Counted):
         def __getitem__(self, index):
@@ -123,7 +149,7 @@ def test_the_readers_error_reaches_the_caller_and_the_thread_ends_with_the_loop(
         ({"batch_size": 9, "drop_last": True}, "5 samples cannot"),
         ({"mask": np.zeros(5, bool)}, "0 samples cannot"),
         ({"workers": -1}, "workers .* got -1"),
-        ({"transform": 1}, "transform .* got 1"),
+        ({"transform": 1}, "transform must be callable, got a int"),
         ({"mask": [3, 3]}, "1 repeated"),
         ({"mask": np.ones(4, bool)}, r"mask has the shape \(4,\)"),
     ],
@@ -265,9 +291,9 @@ def test_the_stored_sample_of_version_1_still_loads():
     loader.load_state_dict(state)
     alone.set_epoch(2)
     assert order(loader) == order(alone)[6:]
-    with pytest.warns(RuntimeWarning, match="another seed, batch_size"):
+    with pytest.warns(RuntimeWarning, match="in version 1, or other settings"):
         ShuffledBatches(np.arange(9), 3).load_state_dict(state)
-    with pytest.warns(RuntimeWarning, match="world_size or data, so the rest"):
+    with pytest.warns(RuntimeWarning, match="so the rest of its epoch"):
         ShuffledBatches(np.arange(9), 2, seed=5, world_size=2).load_state_dict(state)
     with pytest.raises(ValueError, match="format version 3"):
         loader.load_state_dict({**state, "version": 3})
@@ -424,12 +450,6 @@ def test_so_is_one_that_shrinks_in_a_pass():
     data.data, data.shape = data.data[:500], (500,)
     with pytest.raises(ValueError, match="shrunk to 500"):
         list(batches)
-
-
-def test_weights_as_a_mask_get_a_warning_and_zeros_and_ones_none():
-    ShuffledBatches(np.arange(3), 1, mask=[0.0, 1.0, 1.0])
-    with pytest.warns(RuntimeWarning, match="not weights"):
-        ShuffledBatches(np.arange(3), 1, mask=[0.0, 0.5, 2.0])
 
 
 def test_each_chunk_of_concatenated_files_is_read_once():

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from trainkit_chunks import ChunkedView, FullView, MaskedView, izipChunkItems
+from trainkit_chunks import (
+    ChunkedView,
+    FullView,
+    MaskedView,
+    ShuffledBatches,
+    izipChunkItems,
+    map_chunks,
+)
 
 from .storage import Counted, ramp, rows, stored
 
@@ -38,8 +45,8 @@ def test_a_mask_may_be_stored_like_the_data(kind):
     [
         (A, MASK.tolist(), MASK),
         (A, MASK * np.uint8(255), MASK),
-        (A, MASK * 0.5, MASK),
-        (A, ([1, 0, -1, 1], (2, 1, 0, 2)), ([1, 0, -1, 1], [2, 1, 0, 2])),
+        (A, MASK * 1.0, MASK),
+        (A, ([1, 0, -1, 1], (2, 1, 0, 1)), ([1, 0, -1, 1], [2, 1, 0, 1])),
         (A, np.ix_([1, 0], [2, 0]), np.ix_([1, 0], [2, 0])),
         (A, (1, [0, 2]), (1, [0, 2])),
         (A, ([], []), MASK & False),
@@ -49,11 +56,41 @@ def test_a_mask_may_be_stored_like_the_data(kind):
         (ramp(3, 4), [-1, 0, 1], [2, 0, 1]),
         (ramp(2, 4), [-1, 0], [1, 0]),
         (ramp(4, 4), [], []),
+        (ramp(500, 4), np.uint8([0, 255] * 250), np.s_[1::2]),
+        (ramp(4, 4), np.uint8([2, 0, 1, 1]), [0, 2, 3]),
+        (ramp(2, 4), [1.0, 0.0], [0]),
+        (ramp(2, 4), ([1, 0],), [1, 0]),
     ],
 )
 def test_each_form_of_mask_picks_numpys_rows(data, mask, meaning):
     for source in data, Counted(data, (2,) * data.ndim):
         assert np.array_equal(rows(MaskedView(source, mask, nMca=3)), data[meaning].reshape(-1, 4))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        MaskedView,
+        lambda d, mask: map_chunks(abs, d, mask=mask),
+        lambda d, mask: ShuffledBatches(d, 1, mask=mask),
+    ],
+    ids=["view", "map", "batches"],
+)
+@pytest.mark.parametrize(
+    ("length", "mask"),
+    [
+        (500, [0, 255] * 250),
+        (500, np.arange(499) % 2),
+        (500, np.ones(499, int)),
+        (500, np.uint8([1, 3])),
+        (3, [0.1, 0.5, 0.9]),
+        (3, [2.0, 1.0, 3.0]),
+        (2, [1, 0]),
+    ],
+)
+def test_a_mask_that_may_mean_two_things_is_refused(use, length, mask):
+    with pytest.raises(ValueError, match=r"mask has .* pass booleans"):
+        use(ramp(length, 2), mask)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0, 4), (3, 0)])
@@ -66,14 +103,15 @@ def test_an_empty_array_has_no_cells(shape):
     [
         ({"mask": MASK.T}, ValueError, r"shape \(3, 2\).*shape \(2, 3\)"),
         ({"mask": np.ones(6, bool)}, ValueError, r"shape \(6,\).*shape \(2, 3\)"),
-        ({"mask": np.where(MASK, 1, np.nan)}, ValueError, "float64: it must be booleans"),
+        ({"mask": np.where(MASK, 1, np.nan)}, ValueError, "float64, .* pass booleans"),
+        ({"mask": MASK * 0.5}, ValueError, r"values such as \[0. +0.5\]: pass booleans"),
         ({"mask": np.ma.array(MASK)}, TypeError, "mask is a numpy.ma array"),
-        ({"mask": ([0, 1], [0, 3])}, IndexError, "index 3, for an axis of length 3"),
+        ({"mask": ([0, 1], [0, 3])}, IndexError, r"each axis of \(2, 3\): index 3 is out"),
         ({"mask": ([-3], [0])}, IndexError, "index -3"),
-        ({"mask": ([0, 1], [0, 1, 2])}, ValueError, r"shapes \[\(2,\), \(3,\)\]"),
-        ({"mask": ([0],)}, ValueError, "must have 2 lists"),
-        ({"mask": ([0.5], [0])}, ValueError, "float64"),
-        ({"mask": ([1, -1], [0, 0]), "readonly": False}, ValueError, "1 repeated"),
+        ({"mask": ([0, 1], [0, 1, 2])}, IndexError, r"mask needs .*\(2,\) \(3,\)"),
+        ({"mask": ([0],)}, IndexError, r"for each axis of \(2, 3\)"),
+        ({"mask": ([0.5], [0])}, IndexError, "float64"),
+        ({"mask": ([1, -1], [0, 0])}, ValueError, "1 repeated"),
         ({"nMca": -5}, ValueError, "nMca .* got -5"),
         ({"nMca": 2.5}, ValueError, "nMca .* got 2.5"),
         ({"nMca": (1, "TB")}, ValueError, r"nMca .* got \(1, 'TB'\)"),
@@ -102,8 +140,6 @@ def test_bad_data_and_bad_keys_are_named():
         FullView(A.tolist())
     with pytest.raises(ValueError, match="got 'selct'"):
         FullView(A).items("selct")
-    with pytest.raises(ValueError, match="may be flags or indices"):
-        MaskedView(ramp(2, 4), [1, 0])
 
 
 def test_two_passes_are_independent_and_settings_take_effect():
@@ -139,7 +175,7 @@ def test_the_order_of_the_axes_can_change_between_passes():
     [
         (np.array(1.0), {}, r"shape \(\): it needs an axis"),
         (np.array([["1"]]), {"dtype": float}, "data must be of a numeric"),
-        (A, {"mask": np.array([0, 1])}, "it must be booleans"),
+        (A, {"mask": np.array([0, 1])}, "pass booleans"),
     ],
 )
 def test_an_array_with_no_rows_of_numbers_or_a_mask_short_of_an_axis_is_refused(

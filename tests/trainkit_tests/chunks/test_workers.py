@@ -171,8 +171,12 @@ kit.map_chunks(fn, data, {opener}, rank=int(sys.argv[1]), world_size=3)
     assert np.array_equal(eval(opener), ramp(60, 50))
 
 
-def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_them(tmp_path):
-    out = tensorstore(tmp_path / "out", np.full((60, 50), -1.0), (6, 10))
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_them(
+    is_relative, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    out = tensorstore("out" if is_relative else tmp_path / "out", np.full((60, 50), -1.0), (6, 10))
     for rank in range(3):
         map_chunks(np.ravel, ramp(60, 50, 1), out, rank=rank, world_size=3)
         is_done = np.asarray(out).reshape(10, 6, 5, 10) >= 0
@@ -181,6 +185,16 @@ def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_t
     assert np.array_equal(out, ramp(60, 50))
     with pytest.raises(ValueError, match="out must be storage that several"):
         map_chunks(pytest.fail, ramp(59, 50, 1), out[1:], world_size=3)
+
+
+def test_a_tensorstore_in_memory_is_refused():
+    module = library("tensorstore")
+    spec = {"driver": "zarr", "kvstore": "memory://"}
+    opened = module.open(spec, dtype="float64", shape=(4,), create=True).result()
+    for out in opened, module.array(np.zeros(4)):
+        with pytest.raises(ValueError, match="out must be storage that several"):
+            map_chunks(pytest.fail, ramp(4, 1), out, world_size=2)
+        assert np.array_equal(map_chunks(np.ravel, ramp(4, 1), out), ramp(4))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,12 @@ def leave_by_zip(view):
         block[...] = -1
 
 
+def leave_by_zip_of_a_kept_pass(view):
+    view.kept = view.items()
+    for _, (_, block) in zip(range(1), view.kept):
+        block[...] = -1
+
+
 def leave_by_izip(view):
     view.kept = view.items()
     for _, (_, block) in izipChunkItems(range(1), view.kept):
@@ -44,7 +50,15 @@ def leave_by_with(view):
 
 @each_kind
 @pytest.mark.parametrize(
-    "leave", [leave_by_break, leave_by_exception, leave_by_zip, leave_by_izip, leave_by_with]
+    "leave",
+    [
+        leave_by_break,
+        leave_by_exception,
+        leave_by_zip,
+        leave_by_zip_of_a_kept_pass,
+        leave_by_izip,
+        leave_by_with,
+    ],
 )
 def test_edits_survive_leaving_early(kind, leave):
     expected = ramp(4, 3, 4)
@@ -53,6 +67,64 @@ def test_edits_survive_leaving_early(kind, leave):
         leave(view)
         expected[0] = -1
         assert np.array_equal(contents(data), expected)
+
+
+@each_kind
+@pytest.mark.parametrize("mask", [None, np.arange(100) > 0], ids=["all", "most"])
+def test_a_zip_that_is_kept_holds_back_only_the_last_block(kind, mask):
+    with stored(kind, np.zeros((100, 2)), (100, 2)) as data:
+        source = MaskedView(np.ones((100, 2)), mask, nMca=10)
+        pairs = zip(source.items(), MaskedView(data, mask, nMca=10, readonly=False).items())
+        for (_, old), (_, new) in pairs:
+            new[...] = old
+        assert contents(data)[:, 0].sum() == 90
+        del pairs
+        assert contents(data)[1:].all()
+
+
+def test_a_pass_goes_on_after_a_loop_has_left_it():
+    data = Counted(np.zeros((6, 1)), (6, 1))
+    items = FullView(data, nMca=2, readonly=False).items()
+    for value in 1, 2, 3:
+        for _, block in items:
+            block += value
+            break
+    assert data.data.ravel().tolist() == [1, 1, 2, 2, 3, 3]
+
+
+@each_kind
+def test_an_edit_after_the_next_block_is_an_error_unless_the_view_only_reads(kind):
+    with stored(kind, np.zeros((6, 2)), (4, 2)) as data:
+        with FullView(data, nMca=2, readonly=False) as view:
+            for _, block in list(view.items()):
+                with pytest.raises(ValueError, match="read-only"):
+                    block += 1
+        assert [block.flags.writeable for _, block in list(FullView(data).items())] == [True]
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "dtype"), [("f8", "i4"), ("i4", "u1"), ("i2", "?"), ("c16", "f8")]
+)
+def test_a_type_that_would_hide_an_edit_is_refused_for_writing_only(stored_as, dtype):
+    data = np.ones((2, 2), stored_as)
+    with pytest.raises(ValueError, match=f"dtype must hold the array's {data.dtype}, got"):
+        FullView(data, dtype=dtype, readonly=False)
+    assert FullView(data, dtype=dtype).dtype == dtype
+
+
+def test_a_failed_read_ends_the_pass_and_keeps_the_edits_before_it():
+    class Failing(Counted):
+        def __getitem__(self, index):
+            if index[0].start == 4:
+                raise OSError("bad sector")
+            return super().__getitem__(index)
+
+    data = Failing(np.zeros((12, 1)), (4, 1))
+    items = FullView(data, nMca=3, readonly=False).items()
+    next(items)[1][...] = 1
+    with pytest.raises(OSError, match="bad sector"):
+        next(items)
+    assert (list(items), data.data.sum()) == ([], 3)
 
 
 @each_kind
