@@ -1,4 +1,4 @@
-"""`map_chunks` beside a plain loop, one whole read, dask and tensorstore's own reads."""
+"""`map_chunks` and `imap_chunks` beside a plain loop, one whole read, dask and tensorstore."""
 
 import functools
 import sys
@@ -7,11 +7,12 @@ import time
 from collections import deque
 from pathlib import Path
 
+import h5py
 import numpy as np
 from chunks import SHAPE, TILES, counts, opened, store
 from measure import race, report
 
-from trainkit_chunks import ShuffledBatches, map_chunks
+from trainkit_chunks import ShuffledBatches, imap_chunks, map_chunks
 
 
 def sums(block):
@@ -69,6 +70,58 @@ def memmap(folder):
         path = store(folder / "memmap.npy", values.reshape(shape))
         times = race({key: on(path, run) for key, run in runs.items()})
         report(f"A memmap of {shape} float32: row maxima", times, 1, "1.25", "s")
+
+
+def images(folder):
+    def loop(data):
+        result = np.empty(len(data), data.dtype)
+        for start in range(0, len(data), step):
+            result[start : start + step] = brightest(data[start : start + step])
+
+    def brightest(images):
+        return images.max((1, 2))
+
+    runs = {"a loop over slices of 1 MiB": loop}
+    runs["trainkit, 1 worker"] = functools.partial(map_chunks, brightest, axis=(1, 2))
+    values = np.random.default_rng(0).random(400 * 512 * 512, "f4")
+    for side in 512, 128:
+        step = (512 // side) ** 2
+        path = store(folder / "images.h5", values.reshape(-1, side, side))
+        times = race({key: on(path, run) for key, run in runs.items()})
+        report(f"Contiguous HDF5, images of side {side}: their maxima", times, 1, "1.15", "s")
+
+
+def reduction(folder):
+    def total(data, workers):
+        return sum(part for _, part in imap_chunks(lambda b: b.sum(0), data, workers=workers))
+
+    def dasks_total(data, chunks):
+        import dask.array
+
+        lazy = dask.array.from_array(data, chunks=chunks)
+        return lazy.sum((0, 1)).compute(scheduler="threads", num_workers=2)
+
+    runs = {"dask, 2 threads": functools.partial(dasks_total, chunks=(*TILES[:2], -1))}
+    runs["dask, with its own choice of chunks"] = functools.partial(dasks_total, chunks="auto")
+    runs |= {f"trainkit, workers={n}": functools.partial(total, workers=n) for n in (2, 1)}
+    path = store(folder / "tiles.h5", counts(), TILES)
+    times = race({key: on(path, run) for key, run in runs.items()}, 9)
+    report("gzip HDF5 tiles: the sum spectrum", times, 1, "0.8 with 2 workers", "s")
+
+
+def chunked_out(folder):
+    def loop(data, out):
+        for line in range(len(data)):
+            out[line] = sums(data[line])
+
+    def into_new_file(function, data):
+        with h5py.File(folder / "out.h5", "w") as file:
+            function(data, file.create_dataset("out", SHAPE[:2], "f4", chunks=(1, SHAPE[1])))
+
+    runs = {"a loop over the first axis": loop, "trainkit, 1 worker": ours(sums, 1)}
+    path = store(folder / "contiguous.h5", counts())
+    runs = {key: on(path, functools.partial(into_new_file, run)) for key, run in runs.items()}
+    report("Contiguous HDF5: row sums into chunked HDF5", race(runs), 1, "none", "s")
 
 
 def shards(folder):
@@ -141,7 +194,8 @@ def far(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memmap, shards, tiles, with_tensorstore, far)}
+    listed = memmap, images, chunked_out, reduction, shards, tiles, with_tensorstore, far
+    parts = {part.__name__: part for part in listed}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:
             parts[name](Path(folder))
