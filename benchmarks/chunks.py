@@ -39,10 +39,11 @@ def whole_pass(data, mask, axis, writes):
     data[...] = values
 
 
-def with_view(module, data, mask, axis, writes, **options):
+def with_view(module, data, mask, axis, writes, use_with=True, **options):
     view = module.MaskedView(data, mask, mcaAxis=axis, nMca=BLOCK, readonly=not writes, **options)
-    for _, block in view.items():
-        np.negative(block, out=block) if writes else block.sum(-1)
+    with view if module is trainkit_chunks and use_with else contextlib.nullcontext():
+        for _, block in view.items():
+            np.negative(block, out=block) if writes else block.sum(-1)
 
 
 def with_dask(data, mask, axis, writes):
@@ -112,6 +113,8 @@ def compare(title, path, goal, mask=None, axis=2, writes=False):
     """Race on a layout where PyMca is slow. It runs once, on as many rows as 8 s allow."""
     case = mask, axis, writes
     runs = {"one whole pass": whole_pass, "trainkit": functools.partial(with_view, trainkit_chunks)}
+    if writes:
+        runs["trainkit, with no `with`"] = functools.partial(runs["trainkit"], use_with=False)
     with opened(path) as data:
         if data.chunks and path.suffix == ".h5":
             runs["h5py's iter_chunks"] = with_iter_chunks
