@@ -266,7 +266,7 @@ def test_a_seed_gives_the_order_of_the_first_release_with_any_workers(workers):
 @pytest.mark.filterwarnings("ignore:memory is too small")
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans())
-def test_a_loaded_place_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuffle, drop):
+def test_a_loaded_position_gives_the_rest_of_its_epoch_and_then_the_next(seed, shuffle, drop):
     def new_loader():
         return ShuffledBatches(np.arange(length), size, shuffle=shuffle, drop_last=drop, **options)
 
@@ -364,7 +364,7 @@ def test_only_a_tail_of_fewer_samples_than_ranks_is_left_out(used, left):
 
 
 @pytest.mark.parametrize("ran_out", [False, True])
-def test_an_epoch_that_has_ended_stays_so_on_other_ranks(ran_out):
+def test_an_epoch_that_has_ended_stays_so_with_another_world_size(ran_out):
     options = {"seed": 0, "drop_last": True}
     old = all_ranks(np.arange(29), 3, batch_size=5, **options)[0]
     list(itertools.islice(old, len(old) + ran_out))

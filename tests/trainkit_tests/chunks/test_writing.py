@@ -82,7 +82,7 @@ def test_a_zip_that_is_kept_holds_back_only_the_last_block(kind, mask):
         assert contents(data)[1:].all()
 
 
-def test_a_pass_goes_on_after_a_loop_has_left_it():
+def test_a_pass_continues_after_a_loop_has_left_it():
     data = Counted(np.zeros((6, 1)), (6, 1))
     items = FullView(data, nMca=2, readonly=False).items()
     for value in 1, 2, 3:
