@@ -135,7 +135,7 @@ def test_state_carries_what_a_chain_learned():
     ("other", "message"),
     [
         (Chain([Identity(), Identity()]), "Identity has no load_state_dict"),
-        (Chain([Identity()]), "2 steps, but this one has 1"),
+        (Chain([Identity()]), "2 transforms, not 1"),
         (Identity() + Standardize("z"), "field 'x', not 'z'"),
     ],
 )

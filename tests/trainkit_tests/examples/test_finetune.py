@@ -104,10 +104,10 @@ def test_a_file_that_will_not_do_is_refused_before_anything_is_written(
     assert not (tmp_path / "out").exists()
 
 
-def test_a_model_as_from_pretrained_leaves_it_gets_a_warning(model):
+def test_a_model_as_from_pretrained_leaves_it_is_refused(model):
     net = transformers.AutoModelForCausalLM.from_pretrained(model)
     tokens = torch.arange(8).reshape(2, 4)
     batches = [{"input_ids": tokens, "labels": tokens, "id": torch.arange(2)}]
-    with pytest.warns(RuntimeWarning, match="trained in eval mode"):
+    with pytest.raises(ValueError, match="trained in eval mode"):
         Trainer(1, progress=None).fit(net, batches)
     Trainer(1, progress=None).fit(net.train(), batches)

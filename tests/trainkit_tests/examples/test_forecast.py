@@ -83,13 +83,13 @@ def test_seasonal_naive_steps_over_gaps():
 
 
 @pytest.mark.parametrize("other_season", [1, 23])
-def test_a_predictor_that_is_loaded_with_another_season_is_warned_of(other_season, tmp_path):
+def test_a_predictor_that_is_loaded_with_another_season_is_refused(other_season, tmp_path):
     data, path = forecast.entries([np.arange(100) % 24]), tmp_path / "model.pt"
     predictor = forecast.MLPEstimator(24, 24, epochs=1, progress=None).train(data)
     predictor.save(path)
     loaded = forecast.MLPEstimator(24, 24).load_predictor(path)
     assert np.array_equal(next(loaded.predict(data)), next(predictor.predict(data)))
-    with pytest.warns(RuntimeWarning, match=f"season_length is 24, not {other_season}"):
+    with pytest.raises(ValueError, match=f"season_length is 24, not {other_season}"):
         forecast.MLPEstimator(24, other_season).load_predictor(path)
 
 

@@ -1,4 +1,4 @@
-"""Programs are written against `public_names.txt`. A line may be added or extended, never cut."""
+"""Programs are written against `public_names.txt`. A break needs a step in the changelog."""
 
 import ast
 import importlib

@@ -68,7 +68,7 @@ def estimator(kit):
     steps, data, is_first = [], [{"target": [1, 2, 4]}], not Path("model.pt").exists()
     options = {"seed": 0, "checkpoint_path": "run.pt", "callbacks": [Count()]}
     estimator = Estimator(kit.Trainer(2 if is_first else 3, learning_rate=0.1, **options))
-    predictor = estimator.train(data, data)
+    predictor = estimator.train(data, [{"target": [2, 4, 8]}])
     if is_first:
         predictor.save("model.pt")
     (forecast,) = estimator.load_predictor("model.pt").predict(data)
