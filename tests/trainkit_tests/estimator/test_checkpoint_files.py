@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import zipfile
 
 import pytest
@@ -113,6 +114,16 @@ def test_one_changed_byte_gives_the_same_state_or_the_error_that_says_so(path):
         except ValueError as error:
             outcomes.add("damaged" if "truncated, damaged" in str(error) else error)
     assert outcomes == {True, "damaged"}
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_a_changed_byte_in_one_of_several_equal_tensors_is_found(which, path):
+    Checkpoint(path, {"all": [torch.full((50_000,), 7, dtype=torch.uint8) for _ in "abc"]}).save()
+    whole = bytearray(path.read_bytes())
+    whole[[found.start() for found in re.finditer(b"\x07{50000}", whole)][which] + 9] = 8
+    path.write_bytes(whole)
+    with pytest.raises(ValueError, match="damaged"):
+        Checkpoint.load(path, {"all": []})
 
 
 @pytest.mark.parametrize("failing", range(1, 5))
