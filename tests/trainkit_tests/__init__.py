@@ -10,7 +10,9 @@ MODULES = "progress", "metrics", "chunks", "estimator"
 
 
 def child_environment():
-    return {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    # Importing netCDF4 sets that one, to filters that do not fit h5py's build of HDF5.
+    inherited = {name: value for name, value in os.environ.items() if name != "HDF5_PLUGIN_PATH"}
+    return {**inherited, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
 
 
 def try_python(*arguments, cwd=None):

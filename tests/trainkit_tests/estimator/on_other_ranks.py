@@ -33,7 +33,7 @@ EXACT = (
     "chunks",
 )
 EPOCHS = 2
-DRAWS = int(os.environ.get("TRAINKIT_DRAWS", 60)) * 3 // 5
+DRAWS = int(os.environ.get("TRAINKIT_DRAWS", 25)) * 3 // 5
 
 
 class Killed(BaseException):

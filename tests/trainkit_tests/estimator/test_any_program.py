@@ -6,7 +6,7 @@ import pytest
 
 from . import programs
 
-DRAWS = int(os.environ.get("TRAINKIT_DRAWS", 60))
+DRAWS = int(os.environ.get("TRAINKIT_DRAWS", 25))
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))

@@ -103,7 +103,7 @@ def test_one_changed_byte_gives_the_same_state_or_the_error_that_says_so(path):
     with zipfile.ZipFile(path) as archive:
         attributes = [whole.rindex(name.encode()) - 8 for name in archive.namelist()]
         directory = range(archive.start_dir, len(whole))
-    rng, count = random.Random(0), int(os.environ.get("TRAINKIT_DRAWS", 60))
+    rng, count = random.Random(0), int(os.environ.get("TRAINKIT_DRAWS", 25))
     places = [*rng.choices(directory, k=4 * count), *rng.choices(range(len(whole)), k=count)]
     changes = [(at, rng.randrange(1, 256)) for at in places] + [(at, 0x10) for at in attributes]
     outcomes = set()

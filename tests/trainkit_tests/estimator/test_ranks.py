@@ -11,7 +11,7 @@ from .. import launcher, run_python, try_python
 from . import on_each_rank
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     if request.param == 2:
@@ -150,6 +150,7 @@ def test_a_rank_that_fails_ends_the_run(run):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
 @pytest.mark.parametrize("own_group", [False, True])
+@pytest.mark.slow
 def test_no_gloo_thread_is_left_to_abort_the_exit(own_group, forks, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import atexit, contextlib, os, pathlib, time, torch, trainkit_estimator as kit

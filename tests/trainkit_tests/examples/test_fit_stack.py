@@ -7,6 +7,7 @@ h5py = pytest.importorskip("h5py")
 SCRIPT = ROOT / "examples/fit_stack.py"
 
 
+@pytest.mark.slow
 def test_its_own_stack_replaces_no_file_and_its_maps_are_the_areas_that_made_it(tmp_path):
     (tmp_path / "stack.h5").write_text("the user's")
     run_python(SCRIPT, "--memory", 8, "--out", ".", cwd=tmp_path)

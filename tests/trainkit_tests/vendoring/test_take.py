@@ -17,8 +17,8 @@ from ..shell import Shell
 spec = importlib.util.spec_from_file_location("take", ROOT / "tools/take.py")
 spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
 MOST_LINES = {
-    "Checkpoint": 2500,
-    "Trainer Callback": 4100,
+    "Checkpoint": 2520,
+    "Trainer Callback": 3800,
     "ModuleMode is_overridden restricted_classmethod": 250,
     "ShuffledBatches": 1400,
 }

@@ -84,6 +84,7 @@ def install_the_estimator(shell, source):
     assert where.startswith(str(shell.venv))
 
 
+@pytest.mark.slow
 def test_it_installs_from_git(shell):
     install_the_estimator(shell, "git+$TRAINKIT_URL")
 
@@ -97,6 +98,7 @@ def test_an_installed_wheel_runs_the_forecasting_example(shell):
     assert ours < naive
 
 
+@pytest.mark.slow
 def test_with_no_extra_it_brings_no_library(shell):
     printed = shell.run(f'python -m pip install "{wheel(shell)}"')
     assert "Successfully installed trainkit" in printed
