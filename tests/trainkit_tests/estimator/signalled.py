@@ -78,5 +78,6 @@ def run(folder, when=None, whom="main", workers=0, persistent=False, wrapped=Fal
 
 if __name__ == "__main__":
     case = json.loads(sys.argv[2])
-    with full_disk(999) if case.pop("full_disk", False) else contextlib.nullcontext():
+    # There is room for the probe before the first step, and not for a save.
+    with full_disk(3000) if case.pop("full_disk", False) else contextlib.nullcontext():
         run(Path(sys.argv[1]), **case)

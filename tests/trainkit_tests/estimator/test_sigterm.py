@@ -82,7 +82,7 @@ def test_it_does_not_wait_for_validation_to_end(launch):
 
 def test_a_save_that_fails_ends_the_process_with_its_error(launch):
     folder, statuses = launch({"when": 2, "full_disk": True})
-    assert statuses == [1]
+    assert (statuses, steps(folder)) == ([1], [1, 2])
     assert not (folder / "run.pt").exists()
 
 
