@@ -465,3 +465,17 @@ def test_random_transforms_depend_only_on_the_seed_and_the_position(kind, count,
     assert len(ids(itertools.islice(taken, 6))) == 300
     second.load_state_dict(first.state_dict())
     assert ids(second) == ids(taken) != []
+
+
+@pytest.mark.parametrize("kept", [0.3, 1])
+def test_a_stream_of_one_entry_gets_new_random_numbers_in_each_pass(kept):
+    class One:
+        def __iter__(self):
+            yield {}
+
+    def sample(entries, is_train):
+        return ({"x": x} for _ in entries if (x := np.random.rand()) < kept)
+
+    torch.manual_seed(0)
+    (batch,) = TrainDataLoader(One(), sample, 50, None, 1)
+    assert len(batch["x"].unique()) == 50

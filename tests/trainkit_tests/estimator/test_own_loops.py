@@ -266,7 +266,7 @@ def test_the_loop_goes_on_while_the_end_of_an_epoch_is_written(path, gate):
 def test_a_failed_background_write_raises_in_the_loop(every, path):
     seen(Checkpoint(path, {}), range(3), epochs=1)
     before = path.read_bytes()
-    with full_disk(999), pytest.raises(OSError, match="Could not write"):
+    with full_disk(len(before) - 100), pytest.raises(OSError, match="Could not write"):
         seen(Checkpoint(path, {}, every=every, background=True), range(3))
     assert path.read_bytes() == before
 
