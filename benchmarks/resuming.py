@@ -214,6 +214,7 @@ def on_each_rank(folder):
 
     status = Path("/proc/self/status")
     torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)  # The same weights on each rank, as under DDP.
     net = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
     before = peak()
     checkpoint = Checkpoint(folder / "ranks.pt", {"net": net})
