@@ -269,6 +269,7 @@ def test_a_failed_background_write_raises_in_the_loop(every, path):
     with full_disk(len(before) - 100), pytest.raises(OSError, match="Could not write"):
         seen(Checkpoint(path, {}, every=every, background=True), range(3))
     assert path.read_bytes() == before
+    gc.collect()  # The error is in a cycle, which keeps the comprehension's loop open.
 
 
 def test_the_trainers_new_arguments_are_checked():

@@ -131,6 +131,50 @@ def test_a_launchers_handler_is_called_after_the_save(path):
     assert (calls, steps) == ([(signal.SIGTERM, 2), (signal.SIGTERM, 4)], [1, 2, 3, 4, 5])
 
 
+@pytest.mark.parametrize(("when", "step"), [(1, 1), ("after", 3)])
+def test_a_loop_that_is_closed_inside_a_later_one_does_not_swallow_it(when, step, forks, path):
+    (script := path.with_name("script.py")).write_text(f"""
+import signal, trainkit_estimator as kit
+next(first := kit.Checkpoint("first.pt", {{}}).steps(3))
+next(second := kit.Checkpoint("second.pt", {{}}).steps(3))
+for step in kit.Checkpoint("run.pt", {{}}).steps(3):
+    first.close()
+    second.close()
+    if step == {when!r}:
+        signal.raise_signal(signal.SIGTERM)
+signal.raise_signal(signal.SIGTERM)
+""")
+    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert torch.load(path, weights_only=True)["step"] == step
+
+
+def test_steps_inside_epochs_save_and_end(forks, path):
+    (script := path.with_name("script.py")).write_text("""
+import signal, trainkit_estimator as kit
+run, loader = kit.Checkpoint("run.pt", {}), range(5)
+for epoch in run.epochs(3):
+    for _ in run.steps(2 * epoch, loader):
+        if run.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+""")
+    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert torch.load(path, weights_only=True)["step"] == 3
+
+
+@pytest.mark.parametrize("between", ["", "list(run.steps(4))"])
+def test_our_handler_that_is_put_back_after_its_loop_does_not_swallow_it(between, forks, path):
+    (script := path.with_name("script.py")).write_text(f"""
+import signal, trainkit_estimator as kit
+run = kit.Checkpoint("run.pt", {{}})
+for _ in run.steps(1):
+    ours = signal.signal(signal.SIGTERM, print)
+signal.signal(signal.SIGTERM, ours)
+{between}
+signal.raise_signal(signal.SIGTERM)
+""")
+    assert forks.attempt(script).returncode == -signal.SIGTERM
+
+
 def test_a_handler_that_is_set_in_the_loop_stays(path):
     try:
         for _ in Checkpoint(path, {}).epochs(2):
