@@ -56,8 +56,8 @@ def run(command: list[str], path: Path, stop_after: float | None = None) -> floa
     return last - first if first and last else 0
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Return the step and the parts. A sharded tensor comes whole."""
+def read(path: Path) -> Any:
+    """Return a checkpoint's content. A sharded tensor comes whole."""
 
     def new_shard(where: str, like: str, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
         return shards.setdefault(where, torch.empty(shape, dtype=dtype))
@@ -67,6 +67,10 @@ def read(path: Path) -> dict[str, Any]:
     saved = kit._unpack(content, __shard__=new_shard, __subclass__=lambda *fields: fields)
     if shards:
         kit._load_shards(shards, path.with_name(saved["shards"]), saved["index"], kit._Ranks())
+    return saved
+
+
+def parts_of(saved: dict[str, Any]) -> dict[str, Any]:
     parts = {"the step": saved["step"], **saved["shared"]}
     parts |= {f"{name} weights": n["loose"] for name, n in saved["notes"].items() if "loose" in n}
     for rank, own in enumerate(saved["ranks"]):
@@ -75,15 +79,15 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def take(path: Path) -> dict[str, Any]:
-    """Read a checkpoint, and delete it with its shards and the steps that it has kept."""
-    parts = read(path)
-    for step, folder in torch.load(path, weights_only=True)["saves"][path.name]:
+    """Return a checkpoint's parts, and delete it with its shards and the steps that it has kept."""
+    saved = read(path)
+    for step, folder in saved["saves"][path.name]:
         if folder:
             kit._remove(path.with_name(folder))
-        if step != parts["the step"]:
+        if step != saved["step"]:
             kit._File(path, kit._Ranks()).kept_path(step).unlink(missing_ok=True)
     path.unlink()
-    return parts
+    return parts_of(saved)
 
 
 def differences(one: Any, other: Any, where: str, tolerance: float) -> Iterator[str]:
@@ -114,7 +118,7 @@ def check(command: list[str], path: Path, tolerance: float) -> list[str]:
     whole = take(path)
     for _ in range(ATTEMPTS):
         run(command, path, middle := (earliest + latest) / 2)
-        step = read(path)["the step"] if path.exists() else 0
+        step = read(path)["step"] if path.exists() else 0
         if 0 < step < whole["the step"]:
             print(f"Stopped at step {step} of {whole['the step']}, and resuming", flush=True)
             run(command, path)

@@ -9,14 +9,12 @@ files then name. The interrupted pass continues in its old order, with other ran
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import random
 import re
 import shutil
 import sys
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -98,10 +96,7 @@ def retagged(value: Any, layouts: dict[str, str]) -> Any:
     result: Any = {key: retagged(item, layouts) for key, item in value.items()}
     if "__part__" in result:
         return {"__scheduler__": result["__part__"]}
-    if "__metadata__" in result:
-        result = OrderedDict(result)
-        result._metadata = result.pop("__metadata__")
-    return result
+    return kit._with_metadata(result)
 
 
 # ---- Parts ---------------------------------------------------------------------------------------
@@ -270,7 +265,7 @@ def order(start: State) -> State:
     numpy.set_state((name, keys["__ndarray__"].numpy(), *rest))
     states = {
         "random": start["rng"]["python"],
-        "numpy.random": json.dumps(numpy.get_state(legacy=False), default=np.ndarray.tolist),
+        **kit._generator_states({"numpy.random": numpy}),
         "torch:default_generator": start["rng"]["cpu"],
     }
     for key, state in start["generators"].items():  # Such as "/sampler/generator (torch)".
