@@ -23,6 +23,8 @@ for step in checkpoint.steps(int(sys.argv[1])):
     forgotten += 1
     total += torch.rand(2) + ("forgets" in sys.argv) * forgotten * 1e-3
     time.sleep(0.02)
+if "RANK" in os.environ:  # Or one of gloo's threads may abort the exit.
+    torch.distributed.destroy_process_group()
 """
 
 
