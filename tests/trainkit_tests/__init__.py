@@ -1,5 +1,6 @@
 """trainkit's tests, and what those of several modules share."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -7,6 +8,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = "progress", "metrics", "chunks", "estimator"
+
+
+def load_tool(name):
+    """Import a script of `tools/`, which is no package."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"tools/{name}.py")
+    spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+    return tool
 
 
 def child_environment():

@@ -172,10 +172,6 @@ def token_loss(net, tokens):
     }
 
 
-def by_update(scheduler):
-    return {"scheduler": scheduler, "scheduler_every": "update"}
-
-
 def plain_sgd(parameters):
     return torch.optim.SGD(parameters, 0.5)
 

@@ -1,6 +1,5 @@
 """`tools/check_resume.py` tells a script that resumes exactly from one that does not."""
 
-import importlib.util
 import os
 import re
 import sys
@@ -8,11 +7,10 @@ import sys
 import pytest
 import torch
 
-from .. import ROOT, child_environment, launcher
+from .. import child_environment, launcher, load_tool
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
-spec = importlib.util.spec_from_file_location("check_resume", ROOT / "tools/check_resume.py")
-spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+tool = load_tool("check_resume")
 SCRIPT = """
 import os, sys, time, torch, trainkit_estimator as kit
 if "RANK" in os.environ:

@@ -35,12 +35,12 @@ def runs(forks, tmp_path_factory):
     return result(alone), killed
 
 
-@pytest.mark.parametrize(("ranks", "way"), [(2, ""), (3, ""), (1, "")])
-def test_it_resumes_on_any_ranks_and_leaves_one_folder(ranks, way, runs, forks, tmp_path):
+@pytest.mark.parametrize("ranks", [2, 3, 1])
+def test_it_resumes_on_any_ranks_and_leaves_one_folder(ranks, runs, forks, tmp_path):
     expected, killed = runs
     shutil.copytree(killed, folder := tmp_path / "run")
     assert sum(each.is_dir() for each in folder.iterdir()) == 2
-    done = forks.attempt(SCRIPT, folder, 7, way, ranks=ranks)
+    done = forks.attempt(SCRIPT, folder, 7, ranks=ranks)
     assert (done.returncode, done.stderr.count("epoch 1, step 2")) == (0, 1), done.stderr
     assert [
         line for line in done.stderr.splitlines() if re.search("Warning: (?!Typed)", line)

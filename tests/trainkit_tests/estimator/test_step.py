@@ -16,7 +16,6 @@ from .models import (
     Logger,
     RegressionEstimator,
     batches,
-    by_update,
     interrupt_at,
     language_model,
     new_net,
@@ -214,7 +213,8 @@ def test_an_updates_hook_sees_its_rate_and_the_norm_before_clipping():
         epochs=1,
         accumulate_batches=2,
         clip_gradient=0.01,
-        **by_update(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)),
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        scheduler_every="update",
         callbacks=[Hooks(update=seen.append)],
     ).fit(net, [texts([3]), texts([4]), texts([5])])
     assert [(state.step, state.metrics["learning_rate"]) for state in seen] == [(2, 0.5), (3, 0.25)]

@@ -1,6 +1,5 @@
 """`tools/upgrade.py` migrates what each release wrote, and the run continues in its old order."""
 
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -12,11 +11,10 @@ import torch
 
 from trainkit_estimator import Callback, Checkpoint
 
-from .. import ROOT, try_python
+from .. import ROOT, load_tool, try_python
 from .models import Hooks, quiet
 
-spec = importlib.util.spec_from_file_location("upgrade", ROOT / "tools/upgrade.py")
-spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+tool = load_tool("upgrade")
 HERE = Path(__file__).parent
 RELEASES = {1: "c56b1dd", 2: "bacc903", 3: "047edc8"}
 

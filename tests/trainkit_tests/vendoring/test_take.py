@@ -11,11 +11,10 @@ import sys
 
 import pytest
 
-from .. import MODULES, ROOT, run_python, try_python
+from .. import MODULES, ROOT, load_tool, run_python, try_python
 from ..shell import Shell
 
-spec = importlib.util.spec_from_file_location("take", ROOT / "tools/take.py")
-spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+tool = load_tool("take")
 MOST_LINES = {
     "Checkpoint": 2520,
     "Trainer Callback": 3800,
