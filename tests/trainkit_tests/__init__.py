@@ -10,11 +10,11 @@ ROOT = Path(__file__).resolve().parents[2]
 MODULES = "progress", "metrics", "chunks", "estimator"
 
 
-def load_tool(name):
-    """Import a script of `tools/`, which is no package."""
-    spec = importlib.util.spec_from_file_location(name, ROOT / f"tools/{name}.py")
-    spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
-    return tool
+def load_by_path(path, name=None):
+    """Import a file as a new module, which `sys.modules` does not get."""
+    spec = importlib.util.spec_from_file_location(name or Path(path).stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def child_environment():

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from .. import child_environment, launcher, load_tool
+from .. import ROOT, child_environment, launcher, load_by_path
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
-tool = load_tool("check_resume")
+tool = load_by_path(ROOT / "tools/check_resume.py")
 SCRIPT = """
 import os, sys, time, torch, trainkit_estimator as kit
 if "RANK" in os.environ:

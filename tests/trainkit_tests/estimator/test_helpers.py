@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.util
 import inspect
 import sys
 from unittest.mock import Mock
@@ -21,6 +20,7 @@ from trainkit_estimator import (
     restricted_classmethod,
 )
 
+from .. import load_by_path
 from .models import RegressionEstimator, batches, new_net, quiet
 
 
@@ -79,9 +79,7 @@ def test_the_parent_is_inferred_for_our_base_classes():
 
 
 def test_an_instance_of_another_copy_names_both_modules():
-    spec = importlib.util.spec_from_file_location("vendored", trainkit_estimator.__file__)
-    vendored = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(vendored)
+    vendored = load_by_path(trainkit_estimator.__file__, "vendored")
     for parent in None, Callback:
         with pytest.raises(TypeError, match="vendored, another copy of trainkit_estimator"):
             is_overridden("on_step_end", vendored.Callback(), parent)

@@ -11,10 +11,10 @@ import torch
 
 from trainkit_estimator import Callback, Checkpoint
 
-from .. import ROOT, load_tool, try_python
+from .. import ROOT, load_by_path, try_python
 from .models import Hooks, quiet
 
-tool = load_tool("upgrade")
+tool = load_by_path(ROOT / "tools/upgrade.py")
 HERE = Path(__file__).parent
 RELEASES = {1: "c56b1dd", 2: "bacc903", 3: "047edc8"}
 

@@ -1,6 +1,5 @@
 """What each file must survive, wherever it is copied."""
 
-import importlib.util
 import json
 import logging
 import re
@@ -10,7 +9,7 @@ import types
 
 import pytest
 
-from .. import MODULES, ROOT, run_python
+from .. import MODULES, ROOT, load_by_path, run_python
 from . import libraries, uses
 
 each_module = pytest.mark.parametrize("module", MODULES)
@@ -18,12 +17,6 @@ each_module = pytest.mark.parametrize("module", MODULES)
 
 def source_of(module):
     return ROOT / f"trainkit_{module}.py"
-
-
-def load_by_path(module, name):
-    spec = importlib.util.spec_from_file_location(name, source_of(module))
-    spec.loader.exec_module(kit := importlib.util.module_from_spec(spec))
-    return kit
 
 
 def use_a_copy(module, name, folder, before=""):
@@ -72,7 +65,7 @@ def test_it_runs_with_only_its_own_dependencies(module, tmp_path):
 @each_module
 def test_it_works_and_takes_its_new_name_when_loaded_by_path(module, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    kit = load_by_path(module, "app.kit")
+    kit = load_by_path(source_of(module), "app.kit")
     assert [getattr(uses, module)(kit) for _ in range(2)] == uses.RESULTS[module]
     assert {getattr(kit, name).__module__ for name in kit.__all__} == {"app.kit"}
     assert {record.name for record in caplog.records} <= {"app.kit"}
@@ -83,20 +76,20 @@ def test_it_works_and_takes_its_new_name_when_loaded_by_path(module, tmp_path, m
 @each_module
 def test_two_copies_take_turns_and_define_no_exception(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kits = [load_by_path(module, name) for name in ("one", "two")]
+    kits = [load_by_path(source_of(module), name) for name in ("one", "two")]
     assert [getattr(uses, module)(kit) for kit in kits] == uses.RESULTS[module]
     classes = [value for value in vars(kits[0]).values() if isinstance(value, type)]
     assert [cls for cls in classes if issubclass(cls, BaseException)] == []
 
 
 def test_bars_of_two_copies_of_progress_get_their_own_rows():
-    one, two = (load_by_path("progress", name).PauseAwareTqdm for name in ("one", "two"))
+    one, two = (load_by_path(source_of("progress"), name).PauseAwareTqdm for name in ("one", "two"))
     with one(total=1) as outer, two(total=1) as inner, outer.paused():
         assert (abs(outer.pos), abs(inner.pos), inner.paused_seconds) == (0, 1, 0)
 
 
 def test_a_logger_takes_a_meter_from_another_copy_of_metrics():
-    one, two = (load_by_path("metrics", name) for name in ("one", "two"))
+    one, two = (load_by_path(source_of("metrics"), name) for name in ("one", "two"))
     logger = one.MetricLogger().add_meter("loss", two.SmoothedValue(2, "{avg}"))
     for loss in 1.0, 2.0, 4.0:
         logger.update(loss=loss)
@@ -104,14 +97,14 @@ def test_a_logger_takes_a_meter_from_another_copy_of_metrics():
 
 
 def test_views_from_two_copies_of_chunks_are_zipped_and_checked():
-    one, two = (load_by_path("chunks", name) for name in ("one", "two"))
+    one, two = (load_by_path(source_of("chunks"), name) for name in ("one", "two"))
     data = one.np.zeros((4, 2))
     with pytest.raises(ValueError, match=r"have \[2, 4\] rows"):
         next(one.izipChunkItems(one.FullView(data, nMca=2).items(), two.FullView(data).items()))
 
 
 def test_parts_from_two_copies_of_estimator_train_as_those_of_one(tmp_path, monkeypatch):
-    one, two = (load_by_path("estimator", name) for name in ("one", "two"))
+    one, two = (load_by_path(source_of("estimator"), name) for name in ("one", "two"))
     parts = {name: getattr(two, name) for name in ("Trainer", "SampleWindows", "PTSPredictor")}
     mixed = types.SimpleNamespace(**vars(one) | parts)
     monkeypatch.chdir(tmp_path)

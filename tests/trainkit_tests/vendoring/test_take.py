@@ -3,7 +3,6 @@
 import ast
 import functools
 import importlib
-import importlib.util
 import re
 import signal
 import subprocess
@@ -11,10 +10,10 @@ import sys
 
 import pytest
 
-from .. import MODULES, ROOT, load_tool, run_python, try_python
+from .. import MODULES, ROOT, load_by_path, run_python, try_python
 from ..shell import Shell
 
-tool = load_tool("take")
+tool = load_by_path(ROOT / "tools/take.py")
 MOST_LINES = {
     "Checkpoint": 2520,
     "Trainer Callback": 3800,
@@ -27,12 +26,6 @@ MOST_LINES = {
 def take(names):
     """Without the site's packages, so with the standard library alone."""
     return run_python("-I", "-S", "-X", "utf8", ROOT / "tools/take.py", *names.split())
-
-
-def load(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(kit := importlib.util.module_from_spec(spec))
-    return kit
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +44,7 @@ def test_a_copy_of_each_public_name_imports_and_says_what_it_needs(copies):
     assert len(files) > 40
     for file in files:
         name, text = file.stem.split("_", 1)[1], file.read_text("utf-8")
-        kit = load(file)
+        kit = load_by_path(file)
         assert kit.__all__ == [name]
         assert callable(getattr(kit, name))
         imported = set(re.findall(r"^(?:from|import) (torch|numpy|tqdm)", text, re.M))
@@ -152,10 +145,11 @@ def test_a_copy_and_the_whole_file_read_each_others_files_and_take_each_others_o
             batch["i"].tolist() for batch in kit.Checkpoint(path, {}, seed=0).steps(steps, loader)
         ]
 
-    whole, copy = load(ROOT / "trainkit_estimator.py"), load(copies / "estimator_Checkpoint.py")
+    whole = load_by_path(ROOT / "trainkit_estimator.py")
+    copy = load_by_path(copies / "estimator_Checkpoint.py")
     parts = [rows(kit, tmp_path / "run.pt", n) for kit, n in ((copy, 2), (whole, 4), (copy, 7))]
     assert [batch for part in parts for batch in part] == rows(whole, None, 7)
-    helper = load(copies / "estimator_is_overridden.py").is_overridden
+    helper = load_by_path(copies / "estimator_is_overridden.py").is_overridden
     assert (
         helper("on_step_end", whole.Callback()),
         helper("train", whole.DummyEstimator(dict)),
