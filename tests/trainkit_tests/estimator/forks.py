@@ -3,6 +3,7 @@
 As a script, this is that process. Each line of its input is a job, and it answers with the status.
 """
 
+import faulthandler
 import gc
 import json
 import os
@@ -41,7 +42,7 @@ class Forks:
     def run(self, script, *arguments, ranks=1):
         """Likewise, but it must succeed. Return its standard output."""
         done = self.attempt(script, *arguments, ranks=ranks)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
         return done.stdout
 
 
@@ -52,6 +53,8 @@ def become(arguments, variables, output):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number, name in (1, "stdout"), (2, "stderr"):
         os.dup2(os.open(Path(output, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    faulthandler.enable()  # So that a crash, or a hang that the alarm ends, says where it was.
+    faulthandler.register(signal.SIGALRM, chain=True)
     os.environ.update(variables)
     numpy.random.seed()
     torch.default_generator.seed()
