@@ -33,6 +33,17 @@ def launch(forks, tmp_path_factory):
     return lambda *cases: run_each(*map(json.dumps, cases))
 
 
+@pytest.fixture
+def attempt(forks, path):
+    """A function that runs a program's text in the folder of `path`."""
+
+    def run(source):
+        (script := path.with_name("script.py")).write_text(source)
+        return forks.attempt(script)
+
+    return run
+
+
 def events(folder, rank=0):
     return (folder / f"events {rank}").read_text().splitlines()
 
@@ -132,8 +143,8 @@ def test_a_launchers_handler_is_called_after_the_save(path):
 
 
 @pytest.mark.parametrize(("when", "step"), [(1, 1), ("after", 3)])
-def test_a_loop_that_is_closed_inside_a_later_one_does_not_swallow_it(when, step, forks, path):
-    (script := path.with_name("script.py")).write_text(f"""
+def test_a_loop_that_is_closed_inside_a_later_one_does_not_swallow_it(when, step, attempt, path):
+    done = attempt(f"""
 import signal, trainkit_estimator as kit
 next(first := kit.Checkpoint("first.pt", {{}}).steps(3))
 next(second := kit.Checkpoint("second.pt", {{}}).steps(3))
@@ -144,12 +155,12 @@ for step in kit.Checkpoint("run.pt", {{}}).steps(3):
         signal.raise_signal(signal.SIGTERM)
 signal.raise_signal(signal.SIGTERM)
 """)
-    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert done.returncode == -signal.SIGTERM
     assert torch.load(path, weights_only=True)["step"] == step
 
 
-def test_steps_inside_epochs_save_and_end(forks, path):
-    (script := path.with_name("script.py")).write_text("""
+def test_steps_inside_epochs_save_and_end(attempt, path):
+    done = attempt("""
 import signal, trainkit_estimator as kit
 run, loader = kit.Checkpoint("run.pt", {}), range(5)
 for epoch in run.epochs(3):
@@ -157,13 +168,13 @@ for epoch in run.epochs(3):
         if run.step == 3:
             signal.raise_signal(signal.SIGTERM)
 """)
-    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert done.returncode == -signal.SIGTERM
     assert torch.load(path, weights_only=True)["step"] == 3
 
 
 @pytest.mark.parametrize("between", ["", "list(run.steps(4))"])
-def test_our_handler_that_is_put_back_after_its_loop_does_not_swallow_it(between, forks, path):
-    (script := path.with_name("script.py")).write_text(f"""
+def test_our_handler_that_is_put_back_after_its_loop_does_not_swallow_it(between, attempt):
+    done = attempt(f"""
 import signal, trainkit_estimator as kit
 run = kit.Checkpoint("run.pt", {{}})
 for _ in run.steps(1):
@@ -172,7 +183,7 @@ signal.signal(signal.SIGTERM, ours)
 {between}
 signal.raise_signal(signal.SIGTERM)
 """)
-    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert done.returncode == -signal.SIGTERM
 
 
 def test_a_handler_that_is_set_in_the_loop_stays(path):
@@ -184,8 +195,8 @@ def test_a_handler_that_is_set_in_the_loop_stays(path):
 
 
 @pytest.mark.parametrize("has_handler", [False, True])
-def test_workers_that_it_ends_inside_an_accumulation_are_replaced(has_handler, forks, path):
-    (script := path.with_name("script.py")).write_text(f"""
+def test_workers_that_it_ends_inside_an_accumulation_are_replaced(has_handler, attempt, path):
+    done = attempt(f"""
 import multiprocessing, os, signal, time, torch, trainkit_estimator as kit
 if {has_handler}:
     signal.signal(signal.SIGTERM, lambda *_: print("handled"))
@@ -202,7 +213,6 @@ for step in kit.Checkpoint("run.pt", {{"optimizer": optimizer}}).steps(12, loade
         optimizer.step()
         optimizer.zero_grad()
 """)
-    done = forks.attempt(script)
     saved = torch.load(path, weights_only=True)
     step = 12 if has_handler else 8
     assert (done.returncode, done.stdout) == ((0, "handled\n") if has_handler else (-15, ""))
@@ -237,8 +247,8 @@ def test_a_process_forked_in_the_loop_can_still_be_terminated(path):
     assert child.exitcode == -signal.SIGTERM
 
 
-def test_a_second_signal_ends_a_process_that_is_stuck_in_its_loader(forks, path):
-    (script := path.with_name("script.py")).write_text("""
+def test_a_second_signal_ends_a_process_that_is_stuck_in_its_loader(attempt, path):
+    done = attempt("""
 import os, signal, threading, time, trainkit_estimator as kit
 def send_again():
     time.sleep(1.1)
@@ -252,18 +262,17 @@ class Stuck:
         yield 1
 list(kit.Checkpoint("run.pt", {}).steps(1, Stuck()))
 """)
-    done = forks.attempt(script)
     assert (done.returncode, done.stdout, path.exists()) == (-signal.SIGTERM, "", False)
 
 
-def test_one_that_comes_twice_at_once_as_under_slurm_and_torchrun_still_saves(forks, path):
-    (script := path.with_name("script.py")).write_text("""
+def test_one_that_comes_twice_at_once_as_under_slurm_and_torchrun_still_saves(attempt, path):
+    done = attempt("""
 import signal, trainkit_estimator as kit
 for step in kit.Checkpoint("run.pt", {}).steps(9):
     for _ in range(3 * (step == 2)):
         signal.raise_signal(signal.SIGTERM)
 """)
-    assert forks.attempt(script).returncode == -signal.SIGTERM
+    assert done.returncode == -signal.SIGTERM
     assert torch.load(path, weights_only=True)["step"] == 2
 
 
