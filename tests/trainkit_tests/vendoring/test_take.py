@@ -15,8 +15,8 @@ from ..shell import Shell
 
 tool = load_by_path(ROOT / "tools/take.py")
 MOST_LINES = {
-    "Checkpoint": 2540,
-    "Trainer Callback": 3820,
+    "Checkpoint": 2534,
+    "Trainer Callback": 3814,
     "ModuleMode is_overridden restricted_classmethod": 250,
     "ShuffledBatches": 1400,
 }
