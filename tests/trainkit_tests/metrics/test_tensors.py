@@ -1,5 +1,6 @@
 """Tensors: on the CPU, on two stand-ins for an accelerator, and on a real one."""
 
+import collections
 import gc
 import io
 import weakref
@@ -32,7 +33,7 @@ def remote(value, dtype=None):
     return torch.tensor(value, dtype=dtype).as_subclass(Remote)
 
 
-each_place = pytest.mark.parametrize("tensor", [torch.tensor, remote])
+each_device = pytest.mark.parametrize("tensor", [torch.tensor, remote])
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -83,7 +84,7 @@ def test_with_a_window_the_device_holds_a_bounded_amount():
     assert meter.count == 5000
 
 
-@each_place
+@each_device
 def test_a_value_is_copied_and_its_graph_let_go(tensor):
     leaf = tensor(1.0, dtype=torch.float64).requires_grad_()
     loss, watcher = leaf * 2, weakref.ref(leaf)
@@ -94,12 +95,57 @@ def test_a_value_is_copied_and_its_graph_let_go(tensor):
     assert meter.value == 2
 
 
-@each_place
+@each_device
 def test_narrow_and_mixed_types_are_not_rounded(tensor):
     for value, dtype in (1, torch.bfloat16), (100, torch.float16):
         assert SmoothedValue().update_list([tensor(value, dtype=dtype)] * 1000).global_avg == value
     mixed = [tensor(1, dtype=torch.float16), tensor(2**40 + 1), tensor(True), 0.1]
     assert list(SmoothedValue().update_list(mixed).deque) == [1, 2**40 + 1, 1, 0.1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_mixed_types_stay_exact_on_a_real_second_device(dtype, lazy):
+    mixed = [torch.tensor(0.5, dtype=dtype), torch.tensor([2**24 + 1]), torch.tensor([[True]])]
+    meter = SmoothedValue()
+    for number in mixed:
+        meter.update(number.to(lazy), number.to(lazy))
+    assert list(meter.deque) == [0.5, 2**24 + 1, 1]
+    assert meter.count == 2**24 + 2.5
+
+
+def operations_of(work):
+    """Count the operations that `work` would launch on a device, by name. A view launches none."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if not operation.is_view:
+                counts[operation.overloadpacket.__name__] += 1
+            return operation(*args, **(kwargs or {}))
+
+    counts = collections.Counter()
+    with Counting():
+        work()
+    return counts
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64])
+def test_an_update_is_one_copy_on_the_device_and_a_weight_there_one_more(dtype):
+    meter, value = SmoothedValue(), torch.empty(1, dtype=dtype, device="meta")
+    assert operations_of(lambda: meter.update(value, 32)) == {"_to_copy": 1}
+    assert operations_of(lambda: meter.update(value, value)) == {"_to_copy": 2}
+    assert operations_of(lambda: meter.update(0.5, 32)) == {}
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_packing_adds_few_operations_to_a_long_loop(window):
+    def loop():
+        for step in range(1280):
+            logger.update(n=32 if step % 50 else 7, loss=loss)
+
+    logger, loss = MetricLogger().add_meter("loss", SmoothedValue(window)), remote(1.0)
+    assert 1280 < sum(operations_of(loop).values()) < 1.3 * 1280
+    assert logger.loss.global_avg == 1
 
 
 def test_a_device_with_no_float64_is_not_asked_for_it(monkeypatch):
@@ -121,7 +167,7 @@ def test_a_device_with_no_float64_is_not_asked_for_it(monkeypatch):
     assert SmoothedValue(5).update_list([value] * 1000).total == 100_000
 
 
-@each_place
+@each_device
 @pytest.mark.parametrize(
     ("value", "message"), [([1.0, 2.0], r"shape \(2,\)"), ([], r"shape \(0,\)"), (1j, "real")]
 )
@@ -158,7 +204,7 @@ def test_an_update_does_not_wait_for_a_real_gpu(skip):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
-def test_meters_synchronise_over_nccl(tmp_path):
+def test_meters_synchronize_over_nccl(tmp_path):
     (tmp_path / "script.py").write_text("""
 import os, torch
 from trainkit_metrics import MetricLogger
