@@ -77,13 +77,12 @@ class PauseAwareTqdm(_Tqdm):
         sync: Callable[[], object] | None = None,
         **kwargs: Any,
     ) -> None:
-        if log_interval is not None and not isinstance(log_interval, numbers.Real):
-            raise TypeError(f"log_interval must be seconds or None, got {log_interval!r}")
-        if log_interval is not None and not log_interval >= 0:
-            raise ValueError(f"log_interval must be at least 0 seconds, got {log_interval!r}")
+        if log_interval is not None:
+            _check_log_interval(log_interval)
         if sync is not None and not callable(sync):
             raise TypeError(f"sync must be a function like torch.cuda.synchronize, got {sync!r}")
-        if sys.stderr is None and kwargs.get("file") is None and len(args) < 4:  # As under pythonw.
+        has_file = kwargs.get("file") is not None or len(args) >= 4  # The 4th would be `file`.
+        if sys.stderr is None and not has_file:  # As under pythonw.
             kwargs["file"] = types.SimpleNamespace(write=len, flush=bool)
         start_index = getattr(iterable, "start_index", None)
         if isinstance(start_index, int) and len(args) < 16:  # The 16th would be `initial`.
@@ -91,11 +90,11 @@ class PauseAwareTqdm(_Tqdm):
         self._log_interval = log_interval
         self._sync = sync
         self._stopwatch = _Stopwatch(time.time)
-        self._can_pause = False
+        self._can_pause = False  # Until we have tqdm's clock, so never in a disabled bar.
         self._pause_lock = threading.RLock()
         self._pause_depth = 0
         self._paused_before_reset = 0.0
-        self._shows_pause = False
+        self._shows_pause = False  # The line on the screen says "paused".
         self._pause_drawn_at = float("-inf")
         self._closing_rate: float | None = None
         self._logged_at = float("inf")  # No plain line is due while tqdm's constructor draws.
@@ -123,6 +122,7 @@ class PauseAwareTqdm(_Tqdm):
         return self._stopwatch.lag() - self._paused_before_reset
 
     def _take_over_clock(self) -> None:
+        """Replace tqdm's clock with a stopwatch that runs on it."""
         for name in _TQDM_INTERNALS:
             if not hasattr(self, name):
                 raise RuntimeError(f"This tqdm has no {name}, which pauses need: install tqdm 4.70")
@@ -132,32 +132,43 @@ class PauseAwareTqdm(_Tqdm):
         self._logged_at = self._stopwatch.wall()
 
     def _change_pause_depth(self, change: int) -> None:
+        """Open a pause with +1, or close one with -1. The clock runs while none is open."""
         if not self._can_pause:
             return
         with self._pause_lock:
             if self._pause_depth == 0:
-                self._synchronize()
-                self._stopwatch.stop()
-                self._n_at_pause = self.n
-                self._miniters_at_pause = self.miniters
+                self._stop_clock()
             self._pause_depth += change
             if self._pause_depth == 0:
-                try:
-                    self._synchronize()
-                finally:
-                    if self.n != self._n_at_pause:  # Items that took no time would spike the rate.
-                        self.last_print_n = self.n
-                        self.last_print_t = self._time()
-                        self.miniters = self._miniters_at_pause
-                    self._stopwatch.start()
+                self._restart_clock()
+
+    def _stop_clock(self) -> None:
+        self._synchronize()
+        self._stopwatch.stop()
+        self._n_at_pause = self.n
+        self._miniters_at_pause = self.miniters
+
+    def _restart_clock(self) -> None:
+        """Let the clock run again, even if `sync` fails."""
+        try:
+            self._synchronize()
+        finally:
+            if self.n != self._n_at_pause:  # Items that took no time would spike the rate.
+                self.last_print_n = self.n
+                self.last_print_t = self._time()
+                self.miniters = self._miniters_at_pause
+            self._stopwatch.start()
 
     def _synchronize(self) -> None:
+        """Wait for the device through the user's `sync`, unless the bar is closed."""
         if self._sync is not None and not self.disable:
             self._sync()
 
     def _redraw(self) -> None:
         """Show a pause at most once in `mininterval`, and always take its mark off again."""
-        if not self._can_pause or self.last_print_t < self.start_t + (self.delay or 0):
+        if not self._can_pause:
+            return
+        if self.last_print_t < self.start_t + (self.delay or 0):  # tqdm has drawn nothing yet.
             return
         now = self._stopwatch.wall()
         is_due = now - self._pause_drawn_at >= self.mininterval
@@ -169,21 +180,27 @@ class PauseAwareTqdm(_Tqdm):
 
     @functools.cached_property
     def _writes_log(self) -> bool:
+        """Whether plain lines replace the bar: `log_interval` is set, and nobody watches."""
         if self._log_interval is None:
             return False
         in_notebook = self.gui or hasattr(self.fp, "parent_header")  # A widget, or kernel output.
-        return not in_notebook and not getattr(self.fp, "isatty", bool)()
+        in_terminal = getattr(self.fp, "isatty", bool)()
+        return not (in_notebook or in_terminal)
 
     def _write_log_line(self) -> None:
+        """Write a plain line if one is due. The last is always due, unless it says nothing new."""
         now = self._stopwatch.wall()
-        closing = self.disable  # tqdm's `close` sets it before the last draw.
-        if closing or now - self._logged_at >= (self._log_interval or 0):
-            line = _CONTROL_CODES.sub("", str(self))
-            if not (closing and line == self._logged_line):
-                self.fp.write(line + "\n")
-                getattr(self.fp, "flush", bool)()
-            self._logged_at = now
-            self._logged_line = line
+        is_last = self.disable  # tqdm's `close` sets it before the last draw.
+        is_due = is_last or now - self._logged_at >= (self._log_interval or 0)
+        if not is_due:
+            return
+        line = _CONTROL_CODES.sub("", str(self))
+        is_repeated = is_last and line == self._logged_line
+        if not is_repeated:
+            self.fp.write(line + "\n")
+            getattr(self.fp, "flush", bool)()
+        self._logged_at = now
+        self._logged_line = line
 
     # What follows overrides tqdm. `update` and `__iter__` stay its own, and so keep its speed.
 
@@ -192,16 +209,18 @@ class PauseAwareTqdm(_Tqdm):
         """tqdm's fields, and those of the wall clock."""
         fields: Any = super().format_dict
         fields["rate"] = self._closing_rate or fields["rate"]
-        if self._pause_depth and not self.disable and not fields["bar_format"]:
+        is_paused = self._pause_depth > 0 and not self.disable
+        if is_paused and not fields["bar_format"]:
             # In front, where a narrow terminal does not cut it off.
             name = (fields["prefix"] or "").removesuffix(": ")
             fields["prefix"] = f"{name} (paused)" if name else "paused"
         paused = self.paused_seconds
-        for name, seconds in (
-            ("paused", paused),
-            ("wall_elapsed", fields["elapsed"] + paused),
-            ("wall_remaining", _wall_remaining(fields, paused)),
-        ):
+        times = {
+            "paused": paused,
+            "wall_elapsed": fields["elapsed"] + paused,
+            "wall_remaining": _wall_remaining(fields, paused),
+        }
+        for name, seconds in times.items():
             fields[name] = "?" if seconds is None else self.format_interval(seconds)
             fields[f"{name}_s"] = seconds or 0.0
         return fields
@@ -260,13 +279,22 @@ class PauseAwareTqdm(_Tqdm):
         super().close()
 
 
+def _check_log_interval(seconds: float) -> None:
+    if not isinstance(seconds, numbers.Real):
+        raise TypeError(f"log_interval must be seconds or None, got {seconds!r}")
+    if not seconds >= 0:  # NaN too.
+        raise ValueError(f"log_interval must be at least 0 seconds, got {seconds!r}")
+
+
 def _wall_remaining(fields: dict[str, Any], paused: float) -> float | None:
     """Return the time to the end, with future pauses estimated from the pauses so far."""
     done = fields["n"] - (fields["initial"] or 0)
     if not fields["total"] or done <= 0 or not fields["elapsed"]:
         return None
     rate = fields["rate"] or done / fields["elapsed"]
-    return float(max(fields["total"] - fields["n"], 0) * (1 / rate + paused / done))
+    items_left = max(fields["total"] - fields["n"], 0)
+    seconds_each = 1 / rate + paused / done
+    return float(items_left * seconds_each)
 
 
 # ---- The machinery -------------------------------------------------------------------------------
@@ -291,6 +319,7 @@ class _Pause:
         self._bar._redraw()
 
     def __call__(self, function: _Function) -> _Function:
+        """Return a function that runs `function` inside a pause."""
         refusal = (
             f"paused() cannot decorate {function!r}, whose body runs after the call returns: "
             "write `with bar.paused():` inside it"
@@ -305,10 +334,11 @@ class _Pause:
                 result = function(*args, **kwargs)
             # Another decorator can hide what kind of function this is.
             if inspect.isgenerator(result) or inspect.iscoroutine(result):
-                result.close()
-            elif not inspect.isasyncgen(result):
-                return result
-            raise TypeError(refusal)
+                result.close()  # Or Python would warn that it was never awaited.
+                raise TypeError(refusal)
+            if inspect.isasyncgen(result):
+                raise TypeError(refusal)
+            return result
 
         return cast(_Function, run_paused)
 
@@ -353,6 +383,7 @@ class _Unstarted:
 
     @classmethod
     def wrap(cls, iterable: Any) -> Any:
+        """Wrap what `iter()` would start. An iterator or an async source is returned as it is."""
         is_stream = any(hasattr(iterable, name) for name in ("__next__", "__aiter__", "__anext__"))
         return iterable if iterable is None or is_stream else cls(iterable)
 

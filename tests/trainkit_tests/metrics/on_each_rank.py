@@ -104,7 +104,7 @@ def resumed(logger):
 
 
 @case
-def not_synchronised(logger):
+def not_synchronized(logger):
     for _ in logger.log_every(range(3)):
         break
     with contextlib.suppress(ZeroDivisionError):

@@ -197,7 +197,7 @@ def test_the_stored_sample_of_version_1_still_loads():
     assert (logger.as_dict(), str(held), held.count, held.nonfinite) == ({"loss": 2.5}, "4.0", 8, 1)
 
 
-def test_the_stored_sample_of_a_logger_that_the_first_release_pickled_goes_on():
+def test_the_stored_sample_of_a_logger_that_the_first_release_pickled_still_works():
     logger = pickle.loads(Path(__file__).with_name("logger_v1.pickle").read_bytes())
     assert (logger.as_dict(), str(logger.lr)) == ({"lr": 2.0, "loss": 2.5}, "3.0")
     lines = []

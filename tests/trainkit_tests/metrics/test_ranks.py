@@ -53,7 +53,7 @@ def test_epochs_between_syncs_weigh_alike(group):
 def test_only_rank_0_prints_and_its_summary_is_of_all(group):
     first, *others = group.each("twice", "printed")
     assert first.startswith(f"Epoch  loss: {(len(group) - 1) / 2:.3f}")
-    assert {*others, *group.each("not_synchronised", "printed")[1:]} == {""}
+    assert {*others, *group.each("not_synchronized", "printed")[1:]} == {""}
     assert group.each("with_a_bar", "printed") == ["bar\n"] + [""] * len(others)
 
 
@@ -75,16 +75,16 @@ def test_fractions_and_infinity_travel(group):
     assert group.agreed("fractions_and_nan", "counts")["half"] == len(group) / 2
 
 
-def test_a_meter_synchronises_alone(group):
+def test_a_meter_synchronizes_alone(group):
     assert group.agreed("one_meter", "means") == {"x": {2: 2 / 3, 3: 8 / 6}[len(group)]}
 
 
-def test_a_synchronised_state_counts_once_whichever_ranks_load_it(group):
+def test_a_synchronized_state_counts_once_whichever_ranks_load_it(group):
     assert group.agreed("resumed", "means") == {"everywhere": 3, "on_rank_0": 3}
 
 
 def test_a_loop_enters_a_collective_only_if_it_ends_and_should(group):
-    assert group.agreed("not_synchronised", "collectives") == 0
+    assert group.agreed("not_synchronized", "collectives") == 0
     assert group.agreed("torchvision_with_sync", "counts") == {"loss": 3 * len(group)}
 
 

@@ -39,15 +39,15 @@ def test_a_terminal_too_narrow_for_any_meter_gets_the_count():
 
 
 @pytest.mark.parametrize(
-    ("no_color", "term", "coloured"),
+    ("no_color", "term", "colored"),
     [("", "xterm", True), ("1", "xterm", False), ("", "dumb", False)],
 )
-def test_names_are_coloured_unless_the_user_says_no(no_color, term, coloured, monkeypatch):
+def test_names_are_colored_unless_the_user_says_no(no_color, term, colored, monkeypatch):
     monkeypatch.setenv("NO_COLOR", no_color)
     monkeypatch.setenv("TERM", term)
     output = raw_output(SCRIPT.format(delimiter="") + "print(repr(str(logger)))", 200)
     live, summary = output.split(b"Epoch 1")
-    assert [b"\x1b[32mloss\x1b[0m" in part for part in (live, summary)] == [coloured] * 2
+    assert [b"\x1b[32mloss\x1b[0m" in part for part in (live, summary)] == [colored] * 2
     assert b"'loss: 0.500 " in output
 
 
@@ -66,7 +66,7 @@ def test_tqdm_disable_set_to_0_keeps_the_live_line(monkeypatch):
     assert screens(SCRIPT.format(delimiter=""), 24)[0] == ["  It 4/10 [00:04<00:06]"]
 
 
-def test_write_gets_lines_without_colour_beside_the_live_line():
+def test_write_gets_lines_without_color_beside_the_live_line():
     script = """
 from trainkit_metrics import MetricLogger
 logger = MetricLogger(" ", 0)

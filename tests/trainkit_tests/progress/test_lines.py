@@ -19,7 +19,7 @@ def test_initial_items_are_not_in_the_closing_rate(make_bar, clock, out, smoothi
     assert "510/1000 [00:10<08:10,  1.00it/s]" in out.frames[-1]
 
 
-def test_wall_remaining_expects_pauses_to_go_on(make_bar, clock):
+def test_wall_remaining_includes_future_pauses(make_bar, clock):
     bar = make_bar(total=100, bar_format="{remaining} {wall_remaining} {paused} {wall_elapsed}")
     assert str(bar) == "? ? 00:00 00:00"
     for _ in range(5):

@@ -107,7 +107,7 @@ def test_close_in_a_pause_writes_the_last_line(make_bar, clock, out):
     assert out.getvalue().endswith("\n")
 
 
-def test_an_exception_leaves_the_pause_and_goes_on(make_bar, clock):
+def test_an_exception_ends_the_pause_and_propagates(make_bar, clock):
     bar = make_bar(total=10)
     with pytest.raises(KeyError), bar.paused():
         raise KeyError
@@ -187,7 +187,7 @@ def run_monitor_once(bar, clock, monkeypatch):
     TMonitor(type(bar), 10).join()
 
 
-def test_the_monitor_tells_a_pause_from_a_stall(make_bar, clock, monkeypatch):
+def test_the_monitor_does_not_take_a_pause_for_a_stall(make_bar, clock, monkeypatch):
     bar = make_bar(total=100, miniters=50, maxinterval=10)
     with bar.paused():
         clock.wait(60)
