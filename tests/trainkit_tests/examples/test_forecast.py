@@ -59,7 +59,7 @@ def test_an_unusable_series_is_named(bad):
 
 
 @pytest.mark.parametrize("slope", [-3, 3])
-def test_a_clean_trend_goes_on_though_the_other_series_have_none(slope):
+def test_a_clean_trend_is_extended_though_the_other_series_have_none(slope):
     rng = np.random.default_rng(0)
     data = forecast.entries(rng.normal(1000, 30, (20, 60)))
     predictor = forecast.MLPEstimator(12, 1, epochs=5, progress=None).train(data)
@@ -135,7 +135,7 @@ STEPS = np.arange(48)
     ],
     ids=["line", "high level", "tiny scale", "growing season", "constant"],
 )
-def test_smoothing_goes_on_with_a_clean_pattern(series, tolerance):
+def test_smoothing_extends_a_clean_pattern(series, tolerance):
     medians = forecast.smoothed(series[:36], 12, 12)[:, 1]
     np.testing.assert_allclose(medians, series[36:], rtol=0, atol=tolerance)
 
