@@ -5,19 +5,20 @@ import csv
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from forecast import MAX_LENGTH, naive_error, quantiles_of, seasonal_naive
+from forecast import MAX_LENGTH, device_named, naive_error, quantiles_of, seasonal_naive
 from read_series import DECIMAL_MARKS, Calendar, read_table, regular_series, summary
 
 ORIGINS = 3
 
 
-def backtest(whole: Sequence[np.ndarray], horizon: int, season: int) -> str:
+def backtest(whole: Sequence[np.ndarray], horizon: int, season: int, **options: Any) -> str:
     """Train without the series' last steps and score what follows, from several origins."""
     # The origins are a horizon apart, or closer if the first would leave under half of a series.
     spare = int(np.median([len(one) for one in whole])) // 2 - horizon
@@ -34,7 +35,8 @@ def backtest(whole: Sequence[np.ndarray], horizon: int, season: int) -> str:
             continue
         histories = [whole[number][:-held_back] for number in usable]
         truth = np.array([whole[number][-held_back:][:horizon] for number in usable])
-        low, median, high = np.moveaxis(quantiles_of(histories, horizon, season), 2, 0)
+        quantiles = quantiles_of(histories, horizon, season, **options)
+        low, median, high = np.moveaxis(quantiles, 2, 0)
         errors = np.abs([median, seasonal_naive(histories, horizon, season)] - truth)
         units = [naive_error(history, season) for history in histories]
         scores.extend((np.nanmean(errors, 2) / units).T)
@@ -81,6 +83,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--horizon", type=int, required=True, help="steps to forecast")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for what is written")
+    parser.add_argument("--device", type=device_named, default="cpu", help="such as cuda, or auto")
     parser.add_argument("--id", help="column of the ids: unique_id, or none for one series")
     parser.add_argument("--time", default="ds", help="column of the dates: ds")
     parser.add_argument("--value", default="y", help="column of the values: y")
@@ -112,9 +115,10 @@ def main() -> None:
     print(summary(series, calendar), flush=True)
     if args.absent is None and sum(map(len, histories)) > len(table):
         print("A few dates have no row, and are gaps. If they are 0, set --absent-as-zero.")
-    print(backtest(histories, args.horizon, season), flush=True)
+    print(backtest(histories, args.horizon, season, device=args.device), flush=True)
+    quantiles = quantiles_of(histories, args.horizon, season, device=args.device)
     forecasts = {}
-    for name, index, values in zip(series, dates, quantiles_of(histories, args.horizon, season)):
+    for name, index, values in zip(series, dates, quantiles):
         forecasts[name] = pd.DataFrame(values, index, ["q10", "q50", "q90"])
 
     args.out.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,8 @@ CLEAN = "unique_id,ds,y\n" + "".join(
 def run(tmp_path, monkeypatch):
     """Run the program with seasonal naive for a model, which shows just what was read."""
 
-    def repeat_the_season(histories, horizon, season):
+    def repeat_the_season(histories, horizon, season, device):
+        run.devices.append(str(device))
         return np.stack([forecast_csv.seasonal_naive(histories, horizon, season)] * 3, 2)
 
     def run(text, *flags):
@@ -33,6 +34,7 @@ def run(tmp_path, monkeypatch):
         forecast_csv.main()
         return rows_of(tmp_path / "out/forecast.csv")
 
+    run.devices = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(forecast_csv, "quantiles_of", repeat_the_season)
     monkeypatch.setattr(forecast_csv, "draw", lambda *_: None)
@@ -136,6 +138,12 @@ def test_a_few_absent_rows_are_gaps_and_many_need_a_flag(run, capsys):
     assert "gaps: 20" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("flags", "device"), [([], "cpu"), (["--device", "meta"], "meta")])
+def test_the_backtests_and_the_forecast_train_on_the_device(run, flags, device):
+    run(CLEAN.replace("007,2024-01-02,10.5", "007,2024-01-02,12"), *flags)
+    assert run.devices == [device] * 4
+
+
 def every(seconds):
     times = pd.date_range("2024-01-01", periods=9, freq=f"{seconds}s")
     return "ds,y\n" + "".join(f"{time},1\n" for time in times)
@@ -147,8 +155,9 @@ def every(seconds):
         (CLEAN + "7,Total,5\n", [], "in.csv: Line 72: The date 'Total'"),
         (CLEAN, ["--horizon", "3001"], "--horizon must be from 1 to 3,000, got 3001"),
         (every(20), [], "A day may have 3,000 steps, not 4,320"),
+        (CLEAN, ["--device", "gpu"], "--device: device must be None, 'auto' or a torch device"),
     ],
-    ids=["a total", "horizon", "season"],
+    ids=["a total", "horizon", "season", "device"],
 )
 def test_a_refusal_names_its_cause_and_nothing_is_written(
     run, tmp_path, capsys, text, flags, cause
