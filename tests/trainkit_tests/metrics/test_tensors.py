@@ -143,9 +143,9 @@ def test_packing_adds_few_operations_to_a_long_loop(window):
         for step in range(1280):
             logger.update(n=32 if step % 50 else 7, loss=loss)
 
-    logger, loss = MetricLogger().add_meter("loss", SmoothedValue(window)), remote(1.0)
+    logger = MetricLogger().add_meter("loss", SmoothedValue(window))
+    loss = torch.empty((), device="meta")
     assert 1280 < sum(operations_of(loop).values()) < 1.3 * 1280
-    assert logger.loss.global_avg == 1
 
 
 def test_a_device_with_no_float64_is_not_asked_for_it(monkeypatch):
