@@ -25,7 +25,8 @@ def trained(**options):
     return [[epoch["train_loss"], epoch["validation_loss"]] for epoch in history], predictor
 
 
-def test_a_training_step_makes_no_tensor_on_the_host():
+@pytest.mark.parametrize("device", ["meta", "cpu"])  # meta hides a tensor made from a list.
+def test_a_training_step_copies_nothing_from_or_to_the_host(device):
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             result = operation(*args, **(kwargs or {}))
@@ -36,11 +37,11 @@ def test_a_training_step_makes_no_tensor_on_the_host():
             names.add(operation.overloadpacket.__name__)
             return result
 
-    net, devices, names = forecast.Ensemble(6, 2, 4).to("meta"), set(), set()
-    batch = [torch.ones(3, length).double().to("meta") for length in (18, 18, 18, 2, 2, 2, 2)]
+    net, devices, names = forecast.Ensemble(6, 2, 4).to(device), set(), set()
+    batch = [torch.ones(3, length).double().to(device) for length in (18, 18, 18, 2, 2, 2, 2)]
     with Watching():
         net(*batch)
-    assert devices == {"meta"}
+    assert devices == {device}
     assert not names & {"lift_fresh", "_local_scalar_dense"}  # From Python's numbers, and to them.
 
 
