@@ -14,7 +14,7 @@ import pytest
 from trainkit_chunks import Concatenated
 
 KINDS = ["ndarray", "memmap", "tensor", "contiguous", "gzip", "virtual", "zarr"]
-KINDS += ["netcdf", "tensorstore", "xarray", "files"]
+KINDS += ["netcdf", "tensorstore", "xarray", "files", "masked"]
 LAZY_KINDS = ["lazy xarray", "dask"]
 UNKNOWN_KINDS = ["fits", "nifti", "h5netcdf", "mfdataset"]  # We have no adapter for them.
 
@@ -25,6 +25,8 @@ def stored(kind, values, chunks=None):
         path = Path(folder, "data")
         if kind == "ndarray":
             yield values.copy()
+        elif kind == "masked":
+            yield np.ma.array(values, copy=True)
         elif kind == "memmap":
             # Outside the folder: Windows cannot delete a file that a test still has mapped.
             with tempfile.TemporaryFile() as file:

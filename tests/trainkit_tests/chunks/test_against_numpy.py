@@ -1,6 +1,7 @@
 """Views and `map_chunks` against numpy indexing, over random arrays, storage and settings."""
 
 import io
+import threading
 import types
 import warnings
 import zlib
@@ -102,7 +103,7 @@ def check_mapping(data, case, before):
     options |= {"rows": case.rows}
     for index, block in imap_chunks(np.asarray, data, window=case.part, **options):
         assert 0 < len(block) <= case.rows
-        found[index] += (1 + block @ np.arange(block.shape[1])).reshape(found[index].shape)
+        found[index] += 1 + block @ np.arange(block.shape[1])
     by_row = np.moveaxis(before, case.axis, -1)[..., case.part]
     assert np.array_equal(found, (1 + by_row @ np.arange(by_row.shape[-1])) * case.selected)
 
@@ -159,7 +160,7 @@ def test_lazy_arrays_are_read_as_numpy_does(kind, case):
 @pytest.mark.parametrize("kind", UNKNOWN_KINDS)
 @quick(10)
 @given(case=cases())
-def test_so_are_arrays_of_libraries_that_we_do_not_know(kind, case):
+def test_arrays_of_libraries_that_we_do_not_know_are_read_as_numpy_does(kind, case):
     case.rows, case.memory = max(case.rows, 8), max(case.memory, 1000)
     with stored(kind, case.values, case.chunks) as data:
         check_reading(data, case, dtype="f8")
@@ -264,6 +265,59 @@ def test_gzip_chunks_that_our_threads_decode_equal_h5pys(case, dtype, filters):
         batches = ShuffledBatches(data, 9, shuffle=False, workers=2)
         assert np.array_equal(next(iter(batches)), expected)
         assert bool(inflated) == (filters < 4 and case.chunks[0] < len(values))
+
+
+@quick(150)
+@given(cases(), st.sampled_from(["<f4", ">f8", "u1", ">i2", "<c8"]), st.booleans(), st.booleans())
+def test_gzip_chunks_that_our_threads_encode_are_read_back_by_h5py(case, dtype, shuffle, is_new):
+    h5py = pytest.importorskip("h5py")
+    values = (case.values % 100).astype(dtype)
+    options = {"chunks": case.chunks, "compression": "gzip", "shuffle": shuffle}
+    options |= {"maxshape": (None,) * values.ndim, "fillvalue": None if dtype == "<c8" else 7}
+    chunks = tuple(case.rng.integers(1, 8, values.ndim).tolist())
+    data = values if case.order == "C" else Counted(values, chunks)
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainkit_chunks._INFLATE_BYTES", 0)
+        patch.setattr("trainkit_chunks._SAVE_SECONDS", case.rng.choice([1e-4, 1000]))
+        out = file.create_dataset("x", values.shape, dtype, **options)
+        fill = out.fillvalue
+        if not is_new:
+            out[...] = np.full_like(values, 101)
+        settings = {"axis": case.axis, "mask": case.mask, "memory": case.memory, "rows": case.rows}
+        map_chunks(np.copy, data, out, workers=3, **settings)
+        map_chunks(lambda block: block + 1, out, out, workers=3, window=case.part, **settings)
+    selected = np.expand_dims(case.selected, case.axis)
+    expected = np.where(selected, values, fill if is_new else 101)
+    np.moveaxis(expected, case.axis, -1)[..., case.part] += case.selected[..., None]
+    with h5py.File(content, "r+") as file:
+        file["x"].resize(np.add(values.shape, 1))  # It shows what lies beyond the edge.
+        assert np.array_equal(file["x"], np.pad(expected, (0, 1), constant_values=fill))
+
+
+@quick(300)
+@given(cases())
+def test_a_chunk_that_a_thread_writes_has_no_other_write(case):
+    class Out(Counted):
+        def __setitem__(self, index, values):
+            with lock:
+                super().__setitem__(index, values)
+                if threading.current_thread() is not threading.main_thread():
+                    by_threads.update(self.touched(index))
+
+    def chunks():
+        even = tuple(int(case.rng.integers(1, extent + 1)) for extent in case.values.shape)
+        return (case.chunks, even, uneven(case.rng, case.values.shape))[case.rng.integers(3)]
+
+    lock, by_threads = threading.Lock(), set()
+    first = case.values if case.order == "storage" else Counted(case.values, chunks())
+    out = Out(np.zeros_like(case.values), chunks())
+    options = {"axis": case.axis, "mask": case.mask, "memory": case.memory, "rows": case.rows}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainkit_chunks._Array.allows_writers", lambda array: True)  # `Counted`.
+        map_chunks(np.add, (first, Counted(case.values, chunks())), out, workers=3, **options)
+    assert np.array_equal(out.data, 2 * case.values * np.expand_dims(case.selected, case.axis))
+    assert {out.writes[chunk] for chunk in by_threads} <= {1}
 
 
 @quick(100)

@@ -79,9 +79,49 @@ def test_rows_lets_all_workers_share_a_small_map():
     assert max(sizes) == 10
 
 
+@pytest.mark.parametrize("chunks", [None, (40, 50, 64), (8, 10, 64)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("share", [1, 0.6])
+def test_a_small_job_has_many_blocks_by_default_and_reads_no_more_often(chunks, ranks, share):
+    def sizes_and_reads(**options):
+        data = Counted(np.zeros((40 * ranks, 50, 64), "f4"), chunks)
+        blocks = imap_chunks(len, data, mask=mask, world_size=ranks, **options)
+        return [size for _, size in blocks], data.calls
+
+    mask = np.random.default_rng(0).random((40 * ranks, 50)) < share
+    sizes, reads = sizes_and_reads()
+    assert 60 <= len(sizes) <= 128
+    assert reads == sizes_and_reads(rows=2**20 // 256)[1]
+
+
+def test_a_tiny_job_is_not_cut_into_single_rows():
+    assert [size for _, size in imap_chunks(len, ramp(48, 3))] == [16] * 3
+
+
+@pytest.mark.parametrize("grid", [(), (17,), (17, 17), (5, 1, 9)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_array_at_the_index_lines_up_with_the_rows_of_the_block(grid, masked):
+    numbers = ramp(*grid)
+    data = Counted(numbers[..., None].repeat(3, -1), (4,) * len(grid) + (3,))  # Edges of one row.
+    mask = numbers % 3 != 1 if masked else None
+    blocks = list(imap_chunks(lambda block: block[:, 0], data, mask=mask, rows=16))
+    assert blocks
+    for index, firsts in blocks:
+        assert numbers[index].tolist() == firsts.tolist()
+
+
+def test_the_indices_of_very_short_rows_stay_inside_the_budget():
+    def go_through():
+        for index, size in imap_chunks(len, data, memory=2**22):
+            assert len(index[0]) == size
+
+    data = np.broadcast_to(np.uint8(0), (256, 256, 256, 1))
+    assert peak_of(go_through) < 2**22
+
+
 def test_rows_may_be_more_than_the_default_and_the_budget_still_holds():
     def most(**options):
-        return max(rows for _, rows in imap_chunks(len, Zeros((4096, 1024), None), **options))
+        return max(rows for _, rows in imap_chunks(len, Zeros((2**15, 1024), None), **options))
 
     assert [most(), most(rows=1024), most(rows=1024, memory=(8, "MiB"))] == [256, 1024, 128]
 
@@ -141,7 +181,7 @@ def test_a_sum_over_the_rows_is_an_error_in_map_chunks_on_any_shape(shape, axis,
     assert not out.any()
 
 
-@pytest.mark.parametrize("bins", [128, 256])
-def test_so_is_a_histogram_with_as_many_bins_as_a_block_has_rows(bins):
+@pytest.mark.parametrize("bins", [8, 16, 128, 256])
+def test_a_histogram_with_as_many_bins_as_a_block_has_rows_is_an_error_in_map_chunks(bins):
     with pytest.raises(ValueError, match="use imap_chunks"):
         map_chunks(lambda block: np.histogram(block, bins)[0], Zeros((1024, 1024), None))

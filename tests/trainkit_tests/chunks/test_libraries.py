@@ -55,7 +55,7 @@ def test_a_missing_integer_is_an_error_unless_it_is_left_out_or_the_block_has_fl
             np.testing.assert_equal(way(file["x"], dtype="f4"), (GAPS * 1.0).filled(np.nan))
 
 
-def test_any_array_whose_slices_belie_its_type_is_not_cut_short_in_silence():
+def test_floats_from_an_array_that_names_integers_are_not_truncated_in_silence():
     data = Counted(np.full((2, 2), 0.5))
     data.dtype = np.dtype("i2")
     with pytest.raises(ValueError, match=r"gave 0\.5, which int16 cannot hold.*dtype="):
@@ -63,7 +63,7 @@ def test_any_array_whose_slices_belie_its_type_is_not_cut_short_in_silence():
     assert rows(MaskedView(data, [True, False], dtype="f8")).tolist() == [[0.5, 0.5]]
 
 
-def test_such_an_array_is_cut_short_only_if_asked():
+def test_floats_from_an_array_that_names_integers_are_truncated_if_dtype_asks():
     data = Counted(np.full((2, 2), 1.5))
     data.dtype = np.dtype("i2")
     assert rows(FullView(data, dtype="i8")).tolist() == [[1, 1]] * 2
@@ -233,7 +233,7 @@ def test_astropy_is_not_asked_for_empty_rows_whose_axes_it_drops():
         assert rows(FullView(data, nMca=2, mcaAxis=0, mcaSlice=slice(0), cache=0)).shape == (6, 0)
 
 
-def test_scaled_integers_of_nibabel_are_not_cut_short():
+def test_scaled_integers_of_nibabel_are_not_truncated():
     with stored("nifti", ramp(3, 2) / 4) as data:
         with pytest.raises(ValueError, match=r"gave 0\.25, which int16 cannot hold.*dtype='f8'"):
             map_chunks(np.copy, data)
@@ -380,6 +380,36 @@ def test_no_thread_waits_for_the_lock_that_h5pys_visit_holds():
     with stored("gzip", np.ones((40, 1024)), (1, 1024)) as data:
         data.file.visititems(visit)
     assert found == [40, 40]
+
+
+@pytest.mark.parametrize("kind", ["netCDF4", "h5py"])
+@pytest.mark.parametrize("axis", [0, 1], ids=["along the rows", "across them"])
+@pytest.mark.parametrize("length", [0, 5])
+def test_an_unlimited_dimension_that_is_too_short_is_named_with_a_fix(kind, axis, length, path):
+    def lengthen(count):
+        if kind == "h5py":
+            out.resize(count, 0)
+        else:
+            file["time"][:count] = np.arange(count)
+
+    if kind == "h5py":
+        file = library(kind).File(path, "w")
+        out = file.create_dataset("out", (0, 4), "f8", maxshape=(None, 4))
+    else:
+        file = library(kind).Dataset(path, "w")
+        file.createDimension("time", None)
+        file.createDimension("x", 4)
+        file.createVariable("time", "i4", "time")
+        out = file.createVariable("out", "f8", ("time", "x"))
+    with file:
+        lengthen(length)
+        with pytest.raises(
+            ValueError, match=rf"^out .*\({length}, 4\).* 12 along axis 0.*unlimited"
+        ):
+            map_chunks(np.negative, ramp(12, 4), out, axis=axis)
+        lengthen(12)
+        map_chunks(np.negative, ramp(12, 4), out, axis=axis)
+        assert np.array_equal(out[...], -ramp(12, 4))
 
 
 def test_a_slice_of_tensorstore_counts_from_0(path):

@@ -78,8 +78,9 @@ def test_a_network_may_return_tensors():
         map_chunks(lambda block: torch.tensor(block).bfloat16(), A)
 
 
-def test_a_block_is_a_megabyte_however_much_memory_there_is():
-    sizes = map_chunks(lambda block: [block.nbytes] * len(block), np.zeros((4096, 128)))
+def test_a_block_of_a_large_job_is_a_megabyte_however_much_memory_there_is():
+    data = np.broadcast_to(0.0, (2**13, 2**11))
+    sizes = map_chunks(lambda block: [block.nbytes] * len(block), data, memory=(4, "GiB"))
     assert set(sizes[1024:]) == {sizes.max()} == {2**20}
 
 
@@ -173,7 +174,7 @@ def test_a_network_runs_on_the_gpu():
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_a_tuple_of_results_is_sent_to_a_dict_and_a_tuple_of_rows_is_not(count):
+def test_a_tuple_of_results_is_refused_and_a_tuple_of_rows_is_taken(count):
     with pytest.raises(TypeError, match="return a dict"):
         map_chunks(lambda block: (block.sum(1), block.max(1)), ramp(count, 4))
     assert np.array_equal(map_chunks(tuple, ramp(count, 4)), ramp(count, 4))
@@ -231,7 +232,7 @@ def test_two_memmaps_of_one_file_overlap_unless_they_are_equal_or_apart(link, tm
     assert np.fromfile(tmp_path / "a")[::2].tolist() == [0, -2, -4, -6] * 2
 
 
-def test_so_do_two_slices_of_a_tensorstore(tmp_path):
+def test_two_slices_of_a_tensorstore_overlap_unless_they_are_apart(tmp_path):
     data = tensorstore(tmp_path / "a", ramp(4, 3), (2, 1))
     with pytest.raises(ValueError, match="overlaps"):
         map_chunks(pytest.fail, data[:3], data[1:])

@@ -105,7 +105,6 @@ def test_an_empty_array_has_no_cells(shape):
         ({"mask": np.ones(6, bool)}, ValueError, r"shape \(6,\).*shape \(2, 3\)"),
         ({"mask": np.where(MASK, 1, np.nan)}, ValueError, "float64, .* pass booleans"),
         ({"mask": MASK * 0.5}, ValueError, r"values such as \[0. +0.5\]: pass booleans"),
-        ({"mask": np.ma.array(MASK)}, TypeError, "mask is a numpy.ma array"),
         ({"mask": ([0, 1], [0, 3])}, IndexError, r"each axis of \(2, 3\): index 3 is out"),
         ({"mask": ([-3], [0])}, IndexError, "index -3"),
         ({"mask": ([0, 1], [0, 1, 2])}, IndexError, r"mask needs .*\(2,\) \(3,\)"),
@@ -134,8 +133,6 @@ def test_a_bad_argument_is_named_before_any_read(options, error, message):
 
 
 def test_bad_data_and_bad_keys_are_named():
-    with pytest.raises(TypeError, match=r"data is a numpy\.ma array"):
-        FullView(np.ma.array(A))
     with pytest.raises(TypeError, match="data needs shape, dtype and slicing, got a list"):
         FullView(A.tolist())
     with pytest.raises(ValueError, match="got 'selct'"):

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from trainkit_chunks import Concatenated, ShuffledBatches, map_chunks
+from trainkit_chunks import Concatenated, ShuffledBatches, imap_chunks, map_chunks
 
 from .. import child_environment
 from .storage import Counted, Zeros, library, peak_of, ramp, stored, tensorstore
@@ -33,13 +33,13 @@ def test_threads_give_the_bits_of_one_worker(mask):
     assert np.array_equal(running_sums(mask=mask, workers=5), running_sums(mask=mask))
 
 
-def test_so_does_a_process_pool_which_stays_open():
+def test_a_process_pool_gives_the_bits_of_one_worker_and_stays_open():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         assert np.array_equal(running_sums(workers=pool), running_sums())
         assert pool.submit(abs, -1).result() == 1
 
 
-def test_so_does_a_dask_cluster():
+def test_a_dask_cluster_gives_the_bits_of_one_worker():
     def draw(block):
         return np.random.default_rng().random(len(block))
 
@@ -171,6 +171,42 @@ kit.map_chunks(fn, data, {opener}, rank=int(sys.argv[1]), world_size=3)
     assert np.array_equal(eval(opener), ramp(60, 50))
 
 
+@pytest.mark.parametrize("source", ["memory", "contiguous", "virtual", "chunks", "shards"])
+def test_a_ranks_share_depends_only_on_shapes_and_chunks(source):
+    def share(rank, mask=None, **options):
+        rows = np.zeros(shape[:2], bool)
+        for index, _ in imap_chunks(len, data, mask=mask, rank=rank, world_size=3, **options):
+            rows[index] = True
+        return rows
+
+    shape = 120, 100, 256
+    data = np.broadcast_to(np.float32(0), shape)
+    if source != "memory":
+        data = Zeros(shape, (4, 10, 256) if source in ("chunks", "shards") else None)
+        data.is_virtual = source == "virtual"
+        data.shards = (8, 50, 256) if source == "shards" else None
+    draws = np.random.default_rng(0).random(shape[:2])
+    shares = [share(rank) for rank in range(3)]
+    assert (sum(shares) == 1).all()
+    for mask in draws < 0.7, draws < 0.01, ~shares[0]:
+        assert np.array_equal(share(1, mask), shares[1] & mask)
+    for options in {"rows": 30}, {"memory": 2**20}, {"dtype": "f8"}, {"window": slice(8)}:
+        assert np.array_equal(share(1, **options), shares[1])
+
+
+@pytest.mark.parametrize("kind", ["memmap", "zarr"])
+def test_ranks_that_start_one_after_another_and_resume_by_a_mask_fill_every_row(kind, tmp_path):
+    data = np.broadcast_to(np.float32(1), (100, 100, 1024))
+    empty = np.full((100, 100), np.nan)
+    with stored("memmap", empty) as out:
+        if kind == "zarr":
+            out = library("zarr").array(empty, chunks=(2, 100), store=str(tmp_path / "out"))
+        for rank in range(2):
+            mask = np.isnan(out[...])
+            map_chunks(lambda block: block.sum(1), data, out, mask=mask, rank=rank, world_size=2)
+        assert (out[...] == 1024).all()
+
+
 @pytest.mark.parametrize("is_relative", [False, True])
 def test_ranks_fill_whole_chunks_of_a_tensorstore_and_refuse_a_slice_that_cuts_them(
     is_relative, tmp_path, monkeypatch
@@ -207,7 +243,7 @@ def test_an_out_that_processes_cannot_share_is_refused(kind):
             map_chunks(*arguments, world_size=2)
 
 
-def test_so_is_a_wrapper_and_a_store_of_zarr_that_is_not_known_to_be_on_disk(tmp_path):
+def test_ranks_refuse_a_wrapper_and_a_zarr_store_that_is_not_known_to_be_on_disk(tmp_path):
     zarr, _ = pytest.importorskip("zarr", "3"), library("fsspec")
     on_disk = zarr.create_array(tmp_path / "out", data=ramp(4, 2))
     unknown = zarr.open_array(zarr.storage.WrapperStore(on_disk.store), mode="r+")
