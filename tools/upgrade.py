@@ -1,4 +1,4 @@
-"""Migrate a checkpoint of format 1, 2 or 3 to the one that `trainkit_estimator.py` reads.
+"""Migrate a checkpoint of format 1, 2 or 3 to format 4, which `trainkit_estimator.py` reads.
 
     python tools/upgrade.py run.pt
 
@@ -9,10 +9,9 @@ files then name. The interrupted pass continues in its old order, with other ran
 from __future__ import annotations
 
 import argparse
-import os
+import json
 import random
 import re
-import shutil
 import sys
 import zlib
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import trainkit_estimator as kit
 
 State = dict[str, Any]
+TARGET = 4  # The oldest format that `Checkpoint` reads.
 # The attributes of torch's and timm's schedulers that no step changes.
 SCHEDULE_SETTINGS = re.compile(
     "base_lrs|base_values|T_max|T_0|T_mult|eta_min|gamma|step_size|milestones|total_(steps|iters)"
@@ -37,18 +37,15 @@ def upgrade(path: Path) -> str:
     """Migrate the file, and say what was done."""
     content, _ = kit._read_file(path, "checkpoint", kit._CHECKPOINT_VERSION)
     version = content["version"]
-    if version == kit._CHECKPOINT_VERSION:
-        return f"{path} has the current format already"
+    if version >= TARGET:
+        return f"{path} has format {version}, which opens as it is"
     original = path.with_name(f"{path.name}.v{version}")
     if original.exists() and not original.samefile(path):
         raise FileExistsError(f"{original} is in the way of the original: move it")
     with kit._written_beside(path, migrated(content, path)) as temporary:
         if not original.exists():
-            try:
-                os.link(path, original)
-            except OSError:
-                shutil.copyfile(path, original)
-        kit._rename(temporary, path)
+            kit._link_or_copy(path, original)
+        temporary.replace(path)
     return f"Upgraded {path}, and kept the original as {original}"
 
 
@@ -62,7 +59,7 @@ def migrated(content: State, path: Path) -> State:
         classes = rearrange_trainers_parts(old)
     new = {
         "format": old["format"],
-        "version": kit._CHECKPOINT_VERSION,
+        "version": TARGET,
         "epoch": old["epoch"] - old["under_way"],
         "step": old["step"],
         "seed": old["settings"].get("seed"),
@@ -217,7 +214,6 @@ def rank_state(own: State, old: State) -> State:
     place = own["batches"]
     states = {name: state for name, state in own.items() if name != "batches"}
     at_start = (place["epoch_rng"] or {}).get("parts", {})
-    accelerator = {k: generator_state(v) for k, v in place["rng"].items() if k in kit._ACCELERATORS}
     data = {
         "used": old["used"],
         "has_ended": old["under_way"] and place["spent"],
@@ -235,7 +231,7 @@ def rank_state(own: State, old: State) -> State:
             for name, state in at_start.items()
         },
         "data": data,
-        "seeds": {"base": [], "common": None, "accelerator": accelerator},
+        "seeds": {"base": [], "common": None},
     }
 
 
@@ -265,7 +261,7 @@ def order(start: State) -> State:
     numpy.set_state((name, keys["__ndarray__"].numpy(), *rest))
     states = {
         "random": start["rng"]["python"],
-        **kit._generator_states({"numpy.random": numpy}),
+        "numpy.random": json.dumps(numpy.get_state(legacy=False), default=np.ndarray.tolist),
         "torch:default_generator": start["rng"]["cpu"],
     }
     for key, state in start["generators"].items():  # Such as "/sampler/generator (torch)".
