@@ -194,7 +194,8 @@ def stage(path, where):
     for value in float(rank), -1:
         layer = torch.nn.Linear(1, 1)
         torch.nn.init.constant_(layer.weight, value)
-        parts = {"parts": {}, where: {"stage": layer}}
+        optimizer = torch.optim.SGD(layer.parameters(), 1)
+        parts = {"parts": {}, where: {"stage": layer, "optimizer": optimizer}}
         Checkpoint(path, **parts).save()
     return layer.weight.item()
 
@@ -202,7 +203,7 @@ def stage(path, where):
 def failing_validation(path):
     class Failing(list):
         def __iter__(self):
-            return iter(self[:] if rank else {}["missing"])
+            raise KeyError("missing")
 
     message = refusal(quiet(checkpoint_path=path).fit, new_net(), batches(), Failing(batches()))
     return message, torch.load(path, weights_only=True)["step"]

@@ -77,6 +77,7 @@ def fit(path, loader):
         checkpoint_path=path,
         checkpoint_every=1,
     )
+    trainer.scheduler_every = "update"  # The first release has no such argument.
     trainer(net := Net(2, 1), ["x"], loader, [{"x": -torch.ones(1, 2)}])
     return [trainer.history, net.weight.tolist(), counter.count]
 

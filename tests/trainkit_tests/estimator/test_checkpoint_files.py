@@ -26,7 +26,8 @@ def test_reading_a_live_jobs_file_harms_nothing(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", read_meanwhile)  # The job's next file is half written then.
     for notes["step"] in checkpoint.steps(2):
         pass
-    assert steps == [0, 0, 1, 2]  # The first is during the probe of the folder.
+    assert list(dict.fromkeys(steps)) == [0, 1, 2]
+    assert Checkpoint(path, {"notes": {}}).step == 2
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -6,6 +6,7 @@ import torch
 
 from trainkit_estimator import Callback
 
+from .loops import new_process
 from .models import (
     Bar,
     ForecastEstimator,
@@ -23,7 +24,7 @@ from .models import (
 
 
 @pytest.mark.parametrize("kind", [list, Stream])
-def test_a_finished_run_goes_on_when_it_is_given_more_epochs(kind, path, caplog):
+def test_a_finished_run_continues_when_it_is_given_more_epochs(kind, path, caplog):
     data = [{"target": np.sin(np.arange(30.0) * k)} for k in range(1, 7)]
     straight, longer = quiet(epochs=4), quiet(epochs=4, checkpoint_path=path)
     histories = [{"target": entry["target"][:-2]} for entry in data]
@@ -37,13 +38,14 @@ def test_a_finished_run_goes_on_when_it_is_given_more_epochs(kind, path, caplog)
 def test_a_stopped_run_stays_stopped_until_it_is_given_more_epochs(path):
     lengths = []
     for epochs, callbacks in (3, [Hooks(lambda state: True)]), (3, []), (4, []):
+        new_process()
         trainer = quiet(epochs=epochs, callbacks=callbacks, checkpoint_path=path)
         trainer(new_net(), None, batches())
         lengths.append(len(trainer.history))
     assert lengths == [1, 1, 4]
 
 
-def test_the_logger_the_callbacks_and_the_bar_go_on_from_where_they_were(path):
+def test_the_logger_the_callbacks_and_the_bar_continue_from_where_they_were(path):
     class Counter(Callback):
         count = 0
 
@@ -95,10 +97,10 @@ def rewrite(change):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "truncated"),
         (lambda path: RegressionEstimator().train(table()).save(path), "not a saved checkpoint"),
-        (rewrite(lambda content: content.update(version=5)), "format version 5"),
+        (rewrite(lambda content: content.update(version=6)), "format version 6"),
     ],
 )
-def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(path, spoil, message):
+def test_a_damaged_or_foreign_checkpoint_is_refused_and_not_changed(path, spoil, message):
     quiet(checkpoint_path=path)(new_net(), None, batches())
     spoil(path)
     before = path.read_bytes()
@@ -107,12 +109,17 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(path, spoil, 
     assert path.read_bytes() == before
 
 
-def test_an_epoch_that_has_become_shorter_than_its_used_part_is_an_error(path):
+def test_a_stream_that_has_become_shorter_than_its_used_part_stops_no_requeued_job(path):
     trainer = quiet(checkpoint_path=path, checkpoint_every=1, callbacks=[interrupt_at(5)])
     with pytest.raises(KeyboardInterrupt):
         trainer(new_net(), None, Stream(batches()))
     with pytest.raises(ValueError, match="4 batches into a pass, but the loader has 3"):
         trainer(new_net(), None, Stream(batches()[:3]))
+    new_process()
+    trainer.callbacks = []
+    with pytest.warns(RuntimeWarning, match="the loader has 3, so the bits will differ"):
+        trainer(new_net(), None, Stream(batches()[:3]))
+    assert len(trainer.history) == 2
 
 
 def test_a_new_learning_rate_takes_effect_and_an_unchanged_one_keeps_a_callbacks_change(path):
@@ -138,5 +145,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(path):
 def test_a_lazy_network_resumes(path):
     nets = [torch.nn.LazyLinear(1) for _ in range(2)]
     for net in nets:
+        new_process()
         quiet(checkpoint_path=path)(net, None, [torch.ones(2, 3)])
     assert same_weights(*nets)

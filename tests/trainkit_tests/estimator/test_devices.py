@@ -56,7 +56,8 @@ def test_a_run_with_weights_and_metrics_resumes_and_matches_the_cpus(background,
             callbacks=[Hooks(run_queued), *callbacks],
             **options,
         )
-        trainer.fit(net, data, data)
+        with scaling_on_lazy():
+            trainer.fit(net, data, data)
         return on_cpu(net), trainer.history, logger.as_dict(), trainer.evaluate(net, data)
 
     metrics = pytest.importorskip("trainkit_metrics")
@@ -91,7 +92,7 @@ def test_an_estimator_trains_there_and_its_predictor_loads_on_the_cpu(lazy, path
     np.testing.assert_allclose(results(loaded, entries), results(predictor, entries), atol=1e-5)
 
 
-def test_a_bad_weight_is_found_when_it_is_read(lazy):
+def test_a_bad_weight_is_refused(lazy):
     def compute_loss(net, batch):
         return {"loss": net(**batch), "weight": -batch["y"].abs().sum()}
 

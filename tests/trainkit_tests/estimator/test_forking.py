@@ -18,10 +18,10 @@ from trainkit_estimator import Checkpoint
 FORKS = 40
 
 
-def is_held_as_a_fork_begins():
+def is_held_as_a_fork_begins(collective=distributed.all_reduce):
     """Whether gloo's thread still has the tensor of a collective that has returned."""
     tensor = torch.zeros(1)
-    distributed.all_reduce(tensor)
+    collective(tensor)
     child = os.fork()
     if child == 0:
         os._exit(tensor._use_count() > 1)
@@ -30,23 +30,23 @@ def is_held_as_a_fork_begins():
 
 @pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="this Python forks safely")
 @pytest.mark.skipif(not hasattr(torch.Tensor, "_use_count"), reason="needs a later torch")
-def test_a_fork_waits_once_for_gloos_thread_and_only_on_several_ranks(forks, tmp_path):
+def test_a_fork_waits_once_for_gloos_thread_and_only_in_a_loop_on_several_ranks(forks, tmp_path):
     forks.run(__file__, tmp_path, ranks=2)
     results = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
-    assert [result["pauses"] for result in results] == [FORKS] * 2
+    assert [result["pauses"] for result in results] == [FORKS + 2] * 2  # And as each loop ends.
     assert sum(result["held"] for result in results) <= 2  # A busy machine may starve the thread.
 
 
 if __name__ == "__main__":
     pauses, sleep = [], time.sleep
     time.sleep = lambda seconds: (pauses.append(seconds), sleep(seconds))
-    Checkpoint(None, {})
-    if os.fork() == 0:
-        os._exit(0)
+    for _ in Checkpoint(None, {}).steps(1):
+        is_held_as_a_fork_begins(lambda tensor: None)
     distributed.init_process_group("gloo")
-    for _ in range(2):
-        Checkpoint(None, {})
-    held = sum(is_held_as_a_fork_begins() for _ in range(FORKS))
+    for _ in Checkpoint(None, {}).steps(1):
+        for _ in Checkpoint(None, {}).steps(1):
+            held = sum(is_held_as_a_fork_begins() for _ in range(FORKS))
+    is_held_as_a_fork_begins(lambda tensor: None)
     result = {"held": held, "pauses": len(pauses)}
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(result))
     distributed.barrier()

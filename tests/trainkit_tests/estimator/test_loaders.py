@@ -81,7 +81,7 @@ def test_an_epoch_draws_from_all_of_a_huge_dataset_and_reads_only_what_it_draws(
     assert {row * 4 // 10**12 for row in drawn} == {0, 1, 2, 3}
 
 
-def test_short_epochs_go_on_through_a_long_stream():
+def test_short_epochs_continue_through_a_long_stream():
     loader = TrainDataLoader(Stream(numbered(6000)), Identity(), 100, None, 10)
     drawn = [i for _ in range(6) for i in ids(loader)]
     assert sorted(drawn) == list(range(6000))
@@ -211,7 +211,7 @@ def test_with_no_seed_the_order_follows_torchs_rng():
     assert orders[0] == orders[1] != orders[2]
 
 
-def test_a_stream_goes_on_after_an_error():
+def test_a_stream_continues_after_an_error():
     class Flaky(Stream):
         def __iter__(self):
             if next(passes) == 1:
@@ -319,7 +319,7 @@ def test_a_group_that_no_launcher_started_gives_the_rank(monkeypatch):
     [Identity(), SampleWindows(1, 1), SampleWindows(1, 1) + Identity(), Keep(range(0, 20, 2))],
     ids=["identity", "windows", "after windows", "filter"],
 )
-def test_a_new_loader_goes_on_from_any_state_of_another(kind, transform, batches):
+def test_a_new_loader_continues_from_any_state_of_another(kind, transform, batches):
     def new_loader():
         return TrainDataLoader(kind(numbered(20)), transform, 4, None, batches)
 

@@ -1,4 +1,4 @@
-"""Which weights are kept, when the scheduler steps, and which optimisers will do."""
+"""Which weights are kept, when the scheduler steps, and which optimizers will do."""
 
 import math
 
@@ -156,6 +156,6 @@ def test_weight_decay_is_adams():
 @pytest.mark.parametrize(
     "optimizer", [torch.optim.LBFGS, lambda p: [plain_sgd(p[:1]), plain_sgd(p[1:])]]
 )
-def test_several_optimisers_or_lbfgs_are_sent_to_a_loop_of_ones_own(optimizer):
+def test_several_optimizers_or_lbfgs_are_sent_to_a_loop_of_ones_own(optimizer):
     with pytest.raises(TypeError, match=r"got a (LBFGS|list).* loop of your own with Checkpoint"):
         quiet(optimizer=optimizer).fit(new_net(), batches())

@@ -68,5 +68,5 @@ def test_the_ranks_that_remain_keep_their_own_parts_and_rank_0_logs_it(stages):
     _, three, _, two = stages("own parts")
     assert [[run["rank"] for run in stage] for stage in (three, two)] == [[0, 1, None], [0, None]]
     assert [run["steps"] for run in three] == [[3, 4]] * 3
-    assert three[0]["logged"][0].startswith("The world size was 2, and is now 3. The per_rank")
+    assert three[0]["logged"][0].startswith("The world size was 2, and is now 3. All ranks")
     assert [run["logged"] for run in three[1:]] == [[], []]

@@ -48,7 +48,7 @@ def test_epochs_count_from_1_and_only_those_that_are_left_come(path):
     assert seen(again, [7, 8], epochs=4) == [(4, 7, 7), (4, 8, 8)]
 
 
-def test_with_steps_the_loader_goes_on_and_starts_again():
+def test_with_steps_the_loader_continues_and_starts_again():
     assert [batch for *_, batch in seen(Checkpoint(None, {}), range(3), 3, steps=2)] == [
         0,
         1,
@@ -96,7 +96,7 @@ def test_a_save_in_the_body_counts_the_batch_in_hand_and_changes_no_draw(path):
     assert saved_step(path) == 10
 
 
-def test_a_loop_left_by_break_and_then_saved_goes_on_from_there(path):
+def test_a_loop_left_by_break_and_then_saved_continues_from_there(path):
     def run(checkpoint, most):
         draws = []
         for _ in checkpoint.epochs(2):
@@ -252,7 +252,7 @@ def test_a_background_save_holds_the_state_of_its_moment(path, gate):
         assert net.weight.item() == value
 
 
-def test_the_loop_goes_on_while_the_end_of_an_epoch_is_written(path, gate):
+def test_the_loop_continues_while_the_end_of_an_epoch_is_written(path, gate):
     checkpoint = Checkpoint(path, {}, background=True)
     for _ in checkpoint.epochs(2):
         list(checkpoint.batches(range(3)))
@@ -315,7 +315,7 @@ def test_an_interrupted_loop_that_is_collected_later_leaves_the_next_ones_draws_
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
-def test_a_loop_that_was_left_with_a_batch_in_hand_does_not_go_on_without_it(is_kept, path):
+def test_a_loop_that_was_left_with_a_batch_in_hand_does_not_continue_without_it(is_kept, path):
     checkpoint = Checkpoint(path, {})
     for _ in checkpoint.epochs(1):
         next(left := checkpoint.batches([7, 8]))
@@ -327,9 +327,10 @@ def test_a_loop_that_was_left_with_a_batch_in_hand_does_not_go_on_without_it(is_
     assert seen(Checkpoint(path, {}), [7, 8], epochs=1) == [(1, 2, 8)]
 
 
-def test_steps_go_through_the_loader_again_and_again_and_a_larger_n_goes_on(path):
+def test_steps_go_through_the_loader_again_and_again_and_a_larger_n_continues(path):
     assert list(Checkpoint(path, {}).steps(4, ["a", "b", "c"])) == list("abca")
     assert saved_step(path) == 4
+    new_process()
     assert list(Checkpoint(path, {}).steps(4, ["a", "b", "c"])) == []
     assert list(Checkpoint(path, {}).steps(9, ["a", "b", "c"], group=2)) == [
         ["b", "c"],

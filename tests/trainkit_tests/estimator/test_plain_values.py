@@ -2,6 +2,7 @@
 
 import collections
 import random
+import sys
 import types
 
 import numpy as np
@@ -40,7 +41,7 @@ def test_a_counter_and_a_defaultdict_keep_their_ways(path):
         (np.random.RandomState, np.random.RandomState.rand),
     ],
 )
-def test_a_generator_goes_on(new, draw, path):
+def test_a_generator_continues(new, draw, path):
     draw(first := new())
     Checkpoint(path, {"rng": first}).save()
     Checkpoint(path, {"rng": (second := new())})
@@ -126,9 +127,7 @@ def test_a_tensor_comes_back_on_the_device_that_it_is_on(lazy, path):
 
 
 @pytest.mark.parametrize("is_like_cuda", [False, True])
-def test_an_accelerators_generator_is_seeded_saved_and_put_back(
-    is_like_cuda, lazy, path, monkeypatch
-):
+def test_an_accelerators_generator_is_seeded_and_put_back(is_like_cuda, lazy, path, monkeypatch):
     def draws(path, stop=None):
         parts = {"mean": torch.ones(1, device=lazy), "draws": (drawn := [])}
         checkpoint = Checkpoint(path, parts, seed=0, every=1)
@@ -146,7 +145,7 @@ def test_an_accelerators_generator_is_seeded_saved_and_put_back(
     if is_like_cuda:
         backend = types.SimpleNamespace(init=bool, default_generators=[rng])
     monkeypatch.setitem(Checkpoint.__init__.__globals__, "_ACCELERATORS", ("lazy",))
-    monkeypatch.setattr(torch, "lazy", backend, raising=False)
+    monkeypatch.setitem(sys.modules, "torch.lazy", backend)
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda self: id(self))  # A lazy one has none.
     whole = draws(None)
     before = rng.manual_seed(5).get_state()
@@ -235,7 +234,7 @@ def test_a_list_that_is_in_many_places_is_stored_once(path):
     assert notes["tree"][0] is notes["tree"][1]
 
 
-def test_so_is_the_gpus_when_all_parameters_are_offloaded(path, monkeypatch):
+def test_the_gpus_generator_is_seeded_when_all_parameters_are_offloaded(path, monkeypatch):
     rng = torch.Generator()
     stand_ins = {"is_initialized": lambda: True, "current_device": int, "init": bool}
     for name, value in {**stand_ins, "default_generators": [rng]}.items():

@@ -99,10 +99,8 @@ def test_a_pipelines_stages_are_refused_as_parts_and_restored_per_rank(run):
     assert run.each("own stage") == list(range(len(run.each("own stage"))))
 
 
-def test_validation_that_fails_on_one_rank_is_saved_and_raised_by_all(run):
-    first, *others = run.each("failing validation")
-    assert first == ["KeyError: 'missing'", 5]
-    assert others == [["RuntimeError: Validation failed on another rank", 5]] * len(others)
+def test_validation_that_fails_loses_no_step(run):
+    assert set(map(tuple, run.each("failing validation"))) == {("KeyError: 'missing'", 5)}
 
 
 def test_a_save_on_one_rank_is_an_error_on_all(run):

@@ -70,9 +70,9 @@ def test_kwargs_get_every_field_unless_the_user_has_chosen():
     assert seen == [["y", "mask", "id"], ["mask"]]
 
 
-@pytest.mark.parametrize("layer", [{"dropout": 0.1}, {"norm": True}])
+@pytest.mark.parametrize("layer", [{"dropout": 0.1}, {"norm": True}, {}])
 def test_a_network_in_eval_mode(layer):
-    assert_refused(new_net(**layer).eval(), "layers is trained in eval mode.* net.train()")
+    assert_refused(new_net(**layer).eval(), "The network is trained in eval mode.* net.train()")
 
 
 def with_backbone(**layers):
@@ -83,17 +83,16 @@ def with_backbone(**layers):
 
 def test_a_pretrained_part_in_eval_mode_under_a_new_head():
     net, backbone = with_backbone(dropout=0.1)
-    backbone.eval()
+    backbone.eval().config = {}
     assert_refused(net, "layers.0 is trained in eval mode")
 
 
 @pytest.mark.parametrize(
-    "case", ["frozen", "not optimized", "norm", "backbone's norm", "dropout", "no matter", "probe"]
+    "case", ["frozen", "not optimized", "norm", "backbone's norm", "dropout", "probe"]
 )
 def test_eval_mode_on_purpose_passes(case):
-    dropout = 0 if case in ("backbone's norm", "no matter") else 0.1
-    net, backbone = with_backbone(dropout=dropout, norm=case != "no matter")
-    layers = {"norm": backbone[1], "dropout": backbone[3], "no matter": net, "probe": net}
+    net, backbone = with_backbone(dropout=0.1, norm=True)
+    layers = {"norm": backbone[1], "dropout": backbone[3], "probe": net}
     layers.get(case, backbone).eval()
     backbone.requires_grad_(case not in ("frozen", "probe"))
     chosen = slice(-2, None) if case == "not optimized" else slice(None)
@@ -119,6 +118,10 @@ def after_warm_up(optimizer):
         functools.partial(lr_scheduler.MultiStepLR, milestones=[30]),
         functools.partial(lr_scheduler.ExponentialLR, gamma=0.9),
         functools.partial(lr_scheduler.CosineAnnealingLR, T_max=2),
+        functools.partial(lr_scheduler.CosineAnnealingLR, T_max=1000),
+        functools.partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=10),
+        functools.partial(lr_scheduler.LambdaLR, lr_lambda=lambda epoch: 0.95**epoch),
+        lr_scheduler.PolynomialLR,
         after_warm_up,
     ],
 )
@@ -127,10 +130,16 @@ def test_a_scheduler_that_may_count_epochs_needs_scheduler_every(scheduler):
     assert_trains(new_net(), scheduler=scheduler, scheduler_every="epoch")
 
 
-def test_a_longer_cosine_steps_by_update():
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        functools.partial(lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=11),
+        functools.partial(lr_scheduler.CyclicLR, base_lr=1e-3, max_lr=0.1, cycle_momentum=False),
+    ],
+)
+def test_a_cycle_steps_by_update(scheduler):
     rates = []
     note = Hooks(update=lambda state: rates.append(state.metrics["learning_rate"]))
-    scheduler = functools.partial(lr_scheduler.CosineAnnealingLR, T_max=10)
     assert_trains(new_net(), scheduler=scheduler, callbacks=[note])
     assert len(set(rates)) == 10
 

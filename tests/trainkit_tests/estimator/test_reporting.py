@@ -111,7 +111,7 @@ def test_an_accelerators_loss_is_read_only_to_draw_and_to_end_a_pass(every, draw
     assert remote.history == local.history
 
 
-def test_metrics_and_weights_are_read_no_more_often_than_the_loss():
+def test_a_weight_is_read_in_its_step_and_metrics_only_with_the_loss():
     def compute_loss(net, batch):
         loss = net(**batch)
         return {"loss": loss.mean(), "weight": (loss > 0.1).sum(), "worst": loss.max(), "one": 1}
@@ -125,7 +125,7 @@ def test_metrics_and_weights_are_read_no_more_often_than_the_loss():
         )
         trainer.fit(net, batches(), batches())
         histories.append(trainer.history[0])
-        assert len(reads) == 2
+        assert reads == (["item"] * 5 + ["tolist"]) * 2
     assert histories[0] == pytest.approx(histories[1])
 
 

@@ -20,7 +20,7 @@ from torch.utils.data import (
 
 from trainkit_estimator import AdhocTransform, Checkpoint, SampleWindows, TrainDataLoader
 
-from .loops import Noisy, assert_resumes, interrupted, train
+from .loops import Noisy, assert_resumes, interrupted, new_process, train
 from .models import Stream
 from .programs import Flowing
 
@@ -168,8 +168,12 @@ def test_a_new_loader_in_each_epoch_resumes(path):
 
     expected, _ = train(None, new_loader)
     interrupted(path, new_loader, 7, every=None)
-    interrupted(path, new_loader, 13)
-    assert train(path, new_loader)[0] == expected
+    new_process()
+    with pytest.warns(RuntimeWarning, match="Unless the run changes its own data"):
+        interrupted(path, new_loader, 13)
+    new_process()
+    with pytest.warns(RuntimeWarning, match="Unless the run changes its own data"):
+        assert train(path, new_loader)[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -210,7 +214,7 @@ def test_nor_in_workers_which_still_see_the_users_dataset(path):
     assert vars(loader) == before
 
 
-def test_a_loader_with_a_state_is_asked_for_its_place(path):
+def test_a_loader_with_a_state_is_asked_for_its_position(path):
     interrupted(path, Placed(), 3, epochs=1)
     train(path, loader := Placed(), epochs=1)
     assert loader.loads == 2

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
 
 from trainkit_estimator import Checkpoint
@@ -53,7 +54,7 @@ def test_other_parts_or_another_seed_are_refused_by_the_loop_and_by_save(
     [
         ({"width": 9}, {}, r"(?s)'network' does not fit this network.*layers.0.weight"),
         ({}, {"optimizer": lambda p: torch.optim.Adam(p[1:])}, "other parameters.*layers.0.weight"),
-        ({}, {"scheduler": torch.optim.lr_scheduler.LinearLR}, "it lacks the LinearLR"),
+        ({}, {"scheduler": LinearLR, "scheduler_every": "update"}, "it lacks the LinearLR"),
     ],
 )
 def test_a_trainer_refuses_another_network_or_optimizer(net, settings, message, path):
@@ -86,11 +87,11 @@ FOLDS = {
 @pytest.mark.parametrize("name", FOLDS)
 def test_a_finished_run_does_not_stand_in_for_the_next_fold(name, path):
     def fit(fold):
+        new_process()
         quiet(checkpoint_path=path).fit(net := new_net(), FOLDS[name](fold))
         return net
 
     assert same_weights(fit(3), fit(3))
-    new_process()
     with refused(path, "its dataset has other samples"):
         fit(4)
 
@@ -104,9 +105,10 @@ def test_a_finished_run_does_not_stand_in_for_the_next_fold(name, path):
         ({"epochs": 1}, "it has epochs=2, not 1"),
     ],
 )
-def test_nor_for_the_next_of_a_sweep(settings, message, path):
+def test_a_finished_run_does_not_stand_in_for_other_settings(settings, message, path):
     for _ in "trained", "given the same settings":
         RegressionEstimator(quiet(checkpoint_path=path)).train(table())
+        new_process()
     with refused(path, message):
         RegressionEstimator(quiet(checkpoint_path=path, **settings)).train(table())
 
@@ -124,9 +126,9 @@ def test_an_estimator_refuses_other_data(path):
         lambda path: quiet(checkpoint_path=path).fit(new_net(), Stream(batches())),
     ],
 )
-def test_where_no_data_can_be_compared_only_a_new_process_may_find_it_finished(run, path, caplog):
+def test_only_a_new_process_may_find_it_finished(run, path, caplog):
     run(path)
-    with refused(path, "this process finished it"):
+    with refused(path, "this process or another command finished it"):
         run(path)
     new_process()
     run(path)
@@ -135,6 +137,7 @@ def test_where_no_data_can_be_compared_only_a_new_process_may_find_it_finished(r
 
 def test_a_loop_of_epochs_that_shows_its_loader_is_checked_when_finished(path):
     def run(loader):
+        new_process()
         checkpoint = Checkpoint(path, {})
         return [list(checkpoint.batches(loader)) for _ in checkpoint.epochs(1, loader)]
 
@@ -156,8 +159,10 @@ def test_a_script_in_phases_resumes_in_the_second(path):
     assert run(stop=5) + run() == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_dataset_that_the_run_changes_in_each_epoch_is_no_other_data(path):
+@pytest.mark.filterwarnings("ignore:.*Unless the run changes its own data")
+def test_a_dataset_that_the_run_changes_in_each_epoch_stops_no_requeued_job(path):
     def run(stop=None):
+        new_process()
         data, checkpoint = Noisy(8), Checkpoint(path, {}, seed=0, every=None)
         for epoch in checkpoint.epochs(4):
             data.x = Noisy(8).x + epoch  # As when negative samples are drawn anew.

@@ -39,10 +39,10 @@ print(results(predictor, unlabelled(table())).tolist())
 """)
     printed = forks.run(tmp_path / "script.py")
     assert json.loads(printed) == results(predictor, unlabelled(table())).tolist()
-    assert torch.load(path, weights_only=True)["version"] == 3
+    assert torch.load(path, weights_only=True)["version"] == 4
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_the_stored_sample_of_each_version_still_loads(version):
     predictor = RegressionEstimator(width=1).load_predictor(HERE / f"predictor_v{version}.pt")
     # Its means are 1, 2, 3, its deviations 2, its weights 0.5 and its biases 0.25.
@@ -125,12 +125,12 @@ def flip_a_weight(path):
         (lambda path: torch.save(torch.ones(1), path), "not a saved predictor"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a saved predictor"),
         (
-            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 4}, path),
-            "format version 4, and this file reads version 3",
+            lambda path: torch.save({**torch.load(path, weights_only=True), "version": 5}, path),
+            "format version 5, and this file reads version 4",
         ),
     ],
 )
-def test_a_damaged_or_foreign_file_is_refused_and_left_alone(path, spoil, message):
+def test_a_damaged_or_foreign_file_is_refused_and_not_changed(path, spoil, message):
     spoil(path)
     before = path.read_bytes()
     with pytest.raises(ValueError, match=f"model.pt .*{message}"):
@@ -234,11 +234,16 @@ def test_a_full_disk_leaves_the_last_file_whole(predictor, path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_the_file_is_synced_before_it_replaces_the_last(predictor, path, monkeypatch):
+def test_the_file_is_synced_before_it_replaces_the_last_and_its_folder_after(
+    predictor, path, monkeypatch
+):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), path.stat())))
     predictor.save(path)
-    ((new, old),) = synced
+    if os.name == "posix":
+        folder, there = synced.pop()
+        assert (folder.st_ino, there.st_ino) == (path.parent.stat().st_ino, path.stat().st_ino)
+    new, old = synced[-1]
     assert (new.st_ino, new.st_size) == (path.stat().st_ino, path.stat().st_size)
     assert old.st_ino != new.st_ino
 

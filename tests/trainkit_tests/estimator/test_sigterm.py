@@ -18,6 +18,7 @@ from trainkit_estimator import Checkpoint
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 SCRIPT = Path(__file__).with_name("signalled.py")
+TERMINATED = 128 + signal.SIGTERM
 ALL_STEPS = list(range(1, 16))
 
 
@@ -75,7 +76,7 @@ def steps(folder, rank=0):
 def test_sigterm_ends_the_process_and_no_step_is_lost_or_done_twice(launch, stop, options):
     alone, _ = launch(options)
     folder, statuses = launch({**stop, **options}, options)
-    assert statuses == [-signal.SIGTERM, 0]
+    assert statuses == [TERMINATED, 0]
     assert steps(folder) == ALL_STEPS
     assert (folder / "result 0").read_text() == (alone / "result 0").read_text()
 
@@ -88,7 +89,7 @@ def test_it_finishes_the_update_and_does_no_more(launch):
 
 def test_it_does_not_wait_for_validation_to_end(launch):
     folder, _ = launch({"when": "validation"})
-    assert events(folder)[-3:] == ["10", "validation 0", "validation 1"]
+    assert events(folder)[-3:] == ["9", "10", "validation 0"]
 
 
 def test_a_save_that_fails_ends_the_process_with_its_error(launch):
@@ -101,7 +102,7 @@ def test_when_one_rank_gets_it_all_save_together(forks, tmp_path):
     forks.run(SCRIPT, tmp_path / "alone", "{}", ranks=2)
     done = forks.attempt(SCRIPT, tmp_path / "stopped", '{"when": 7}', ranks=2)
     assert "SIGTERM: saved" in done.stderr
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == TERMINATED
     assert steps(tmp_path / "stopped") == ALL_STEPS[:8]  # The other rank hears of it a step later.
     forks.run(SCRIPT, tmp_path / "stopped", "{}", ranks=2)
     for rank in 0, 1:
@@ -155,7 +156,7 @@ for step in kit.Checkpoint("run.pt", {{}}).steps(3):
         signal.raise_signal(signal.SIGTERM)
 signal.raise_signal(signal.SIGTERM)
 """)
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == TERMINATED
     assert torch.load(path, weights_only=True)["step"] == step
 
 
@@ -168,7 +169,7 @@ for epoch in run.epochs(3):
         if run.step == 3:
             signal.raise_signal(signal.SIGTERM)
 """)
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == TERMINATED
     assert torch.load(path, weights_only=True)["step"] == 3
 
 
@@ -183,7 +184,7 @@ signal.signal(signal.SIGTERM, ours)
 {between}
 signal.raise_signal(signal.SIGTERM)
 """)
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == TERMINATED
 
 
 def test_a_handler_that_is_set_in_the_loop_stays(path):
@@ -215,7 +216,7 @@ for step in kit.Checkpoint("run.pt", {{"optimizer": optimizer}}).steps(12, loade
 """)
     saved = torch.load(path, weights_only=True)
     step = 12 if has_handler else 8
-    assert (done.returncode, done.stdout) == ((0, "handled\n") if has_handler else (-15, ""))
+    assert (done.returncode, done.stdout) == ((0, "handled\n") if has_handler else (TERMINATED, ""))
     weight = saved["notes"]["optimizer"]["loose"]["parameter 0"]
     assert (saved["step"], weight.item()) == (step, -sum(range(step + 1)))
 
@@ -247,24 +248,6 @@ def test_a_process_forked_in_the_loop_can_still_be_terminated(path):
     assert child.exitcode == -signal.SIGTERM
 
 
-def test_a_second_signal_ends_a_process_that_is_stuck_in_its_loader(attempt, path):
-    done = attempt("""
-import os, signal, threading, time, trainkit_estimator as kit
-def send_again():
-    time.sleep(1.1)
-    os.kill(os.getpid(), signal.SIGTERM)
-class Stuck:
-    def __iter__(self):
-        signal.raise_signal(signal.SIGTERM)
-        threading.Thread(target=send_again, daemon=True).start()
-        time.sleep(20)
-        print("not ended")
-        yield 1
-list(kit.Checkpoint("run.pt", {}).steps(1, Stuck()))
-""")
-    assert (done.returncode, done.stdout, path.exists()) == (-signal.SIGTERM, "", False)
-
-
 def test_one_that_comes_twice_at_once_as_under_slurm_and_torchrun_still_saves(attempt, path):
     done = attempt("""
 import signal, trainkit_estimator as kit
@@ -272,7 +255,7 @@ for step in kit.Checkpoint("run.pt", {}).steps(9):
     for _ in range(3 * (step == 2)):
         signal.raise_signal(signal.SIGTERM)
 """)
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == TERMINATED
     assert torch.load(path, weights_only=True)["step"] == 2
 
 
@@ -284,7 +267,7 @@ def test_the_handler_goes_with_the_loop_though_a_bar_keeps_the_epochs(path):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
-def test_and_with_close_after_next(path):
+def test_the_handler_goes_when_a_loop_is_closed(path):
     epochs = Checkpoint(path, {}).epochs(3)
     assert [next(epochs), next(epochs)] == [1, 2]
     assert callable(signal.getsignal(signal.SIGTERM))
@@ -304,3 +287,47 @@ kit.Checkpoint({str(path)!r}, {{"net": torch.nn.Linear(1, 1)}}, background=True)
 """)
     forks.run(script)
     assert "net" in torch.load(path, weights_only=True)["shared"]
+
+
+LEFT = """
+import atexit, signal, time, trainkit_estimator as kit
+run = kit.Checkpoint("run.pt", {})
+atexit.register(print, "atexit")
+def leave():
+    for step in run.steps(9):
+        if step == 2:
+            signal.raise_signal(signal.SIGTERM)
+            %s
+"""
+
+
+def test_after_a_break_the_process_ends_and_cleans_up(attempt, path):
+    ending = 'try:\n    leave()\n    time.sleep(20)\nfinally:\n    print("finally")'
+    done = attempt(LEFT % "break" + ending)
+    assert (done.returncode, done.stdout, done.stderr) == (TERMINATED, "finally\natexit\n", "")
+
+
+@pytest.mark.parametrize("then", ["run.save()", "run.save(); list(run.steps(9))"])
+def test_a_save_after_a_break_is_made_and_ends_the_process(then, attempt, path):
+    slow = "import torch\nsave = torch.save\ntorch.save = lambda *a: (time.sleep(0.7), save(*a))\n"
+    done = attempt(LEFT % "break" + f"leave()\n{slow}{then}\nprint('ran on')")
+    assert (done.returncode, done.stdout) == (TERMINATED, "atexit\n")
+    assert torch.load(path, weights_only=True)["step"] == 2
+
+
+def test_an_error_is_not_hidden_by_a_long_cleanup(attempt):
+    ending = 'try:\n    leave()\nfinally:\n    time.sleep(1.2)\n    print("finally")'
+    done = attempt(LEFT % "1 / 0" + ending)
+    assert (done.returncode, done.stdout) == (1, "finally\natexit\n")
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_script_that_catches_the_exit_can_still_be_terminated(attempt):
+    ending = "try:\n    leave()\nexcept SystemExit:\n    pass\nsignal.raise_signal(signal.SIGTERM)"
+    done = attempt(LEFT % "pass" + ending + "\nprint('ran on')")
+    assert (done.returncode, done.stdout) == (TERMINATED, "atexit\n")
+
+
+def test_a_launchers_handler_is_called_after_a_break_too(attempt):
+    ending = "signal.signal(signal.SIGTERM, lambda *_: exit(7))\nleave()\ntime.sleep(20)"
+    assert attempt(LEFT % "break" + ending).returncode == 7

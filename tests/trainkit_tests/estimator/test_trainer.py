@@ -360,7 +360,7 @@ def test_float16_clips_the_true_gradient_and_backs_off_from_an_overflow():
     [torch.ones(2, 2, dtype=torch.complex64), torch.ones(2, 3).T],
     ids=["complex", "strided"],
 )
-def test_the_default_optimiser_is_not_fused_for_a_weight_that_its_kernel_cannot_take(weight):
+def test_the_default_optimizer_is_not_fused_for_a_weight_that_its_kernel_cannot_take(weight):
     class Net(nn.Module):
         def forward(self, x):
             return self.weight.abs()

@@ -16,7 +16,7 @@ from .models import Hooks, quiet
 
 tool = load_by_path(ROOT / "tools/upgrade.py")
 HERE = Path(__file__).parent
-RELEASES = {1: "c56b1dd", 2: "bacc903", 3: "047edc8"}
+RELEASES = {1: "c56b1dd", 2: "bacc903", 3: "047edc8", 4: "9ef4c55"}
 
 
 class Notes(Callback):
@@ -50,7 +50,7 @@ def go_down_a_slope(*callbacks, **checkpoints):
     return net.weight.item(), trainer.history, notes.rows[:, 0].tolist()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_the_stored_sample_of_each_version_resumes(version, path):
     shutil.copy(HERE / f"checkpoint_v{version}.pt", path)  # After step 4.
     tool.upgrade(path)
@@ -62,13 +62,19 @@ def test_the_stored_sample_of_each_version_resumes(version, path):
     assert resumed == go_down_a_slope()
 
 
+def test_format_4_needs_no_command(path):
+    shutil.copy(HERE / "checkpoint_v4.pt", path)
+    assert "opens as it is" in tool.upgrade(path)
+    assert path.read_bytes() == (HERE / "checkpoint_v4.pt").read_bytes()
+
+
 def test_the_error_gives_the_command_which_keeps_the_original_and_runs_once(path):
     shutil.copy(HERE / "checkpoint_v3.pt", path)
     with pytest.raises(ValueError, match=r"older format 3.*python tools/upgrade.py .*run.pt"):
         Checkpoint(path, {})
     assert "Upgraded" in try_python(ROOT / "tools/upgrade.py", path).stdout
     upgraded = path.read_bytes()
-    assert "current format" in tool.upgrade(path)
+    assert "opens as it is" in tool.upgrade(path)
     assert sorted(file.name for file in path.parent.iterdir()) == ["run.pt", "run.pt.v3"]
     assert path.with_name("run.pt.v3").read_bytes() == (HERE / "checkpoint_v3.pt").read_bytes()
     assert path.read_bytes() == upgraded
@@ -98,6 +104,8 @@ FITS = [f"fit on {kind}" for kind in KINDS]
         (2, 1, [*FITS, "loop on shuffled"]),
         (3, 1, [*FITS, "plain loop on shuffled", "loop on ours"]),
         (3, 2, ["fit on distributed", "plain loop on distributed"]),
+        (4, 1, [*FITS, "plain loop on shuffled", "loop on ours"]),
+        (4, 2, ["fit on distributed", "plain loop on distributed"]),
     ],
 )
 def test_a_run_of_each_release_ends_as_it_would_have_there(version, ranks, names, forks, tmp_path):

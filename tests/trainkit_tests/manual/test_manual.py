@@ -184,7 +184,7 @@ for step in kit.Checkpoint("run.pt", {{}}).steps(9):
         {"signal.pause()" if stop == "time" else f"signal.raise_signal(signal.{stop})"}
 """)
     done = try_python("train.py", cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (-15, "SIGTERM: saved run.pt at epoch 1, step 2\n")
+    assert (done.returncode, done.stderr) == (143, "SIGTERM: saved run.pt at epoch 1, step 2\n")
 
 
 @pytest.mark.slow
