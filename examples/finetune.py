@@ -75,6 +75,7 @@ def new_trainer(epochs, steps, learning_rate, **options):
         compute_loss=compute_loss,
         optimizer=lambda parameters: torch.optim.AdamW(parameters, learning_rate),
         scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, factor),
+        scheduler_every="update",
         clip_gradient=1.0,
         accumulate_batches=ACCUMULATE,
         steps_per_epoch=steps,

@@ -133,7 +133,9 @@ def test_a_save_after_the_batches_resumes_with_none_left(path):
         checkpoint.save()
         break
     checkpoint = Checkpoint(path, {})
-    assert [list(checkpoint.batches(Stream([5, 6]))) for _ in checkpoint.epochs(2)] == [[], [5, 6]]
+    for _, left in zip(checkpoint.epochs(2), [[], [5, 6]]):
+        assert list(checkpoint.batches(Stream([5, 6]))) == left
+        checkpoint.save()
 
 
 def test_a_seed_leaves_the_global_rngs_as_they_were(path):

@@ -87,6 +87,68 @@ def test_a_group_that_is_added_between_the_batches_and_validation_is_added_once(
     assert_resumes(train, path, stop=1)
 
 
+@pytest.mark.parametrize("stop", [1, 2])
+def test_code_that_runs_again_finds_the_numbers_that_it_found_before(stop, path):
+    def train(path, stop):
+        seen, state = [], {"best": 9.0, "level": 0, "steps": 0}
+        checkpoint = Checkpoint(path, {"state": state, "seen": seen}, every=1)
+        for epoch in checkpoint.epochs(3):
+            state["level"] += 1
+            level = state["level"]
+            list(checkpoint.batches(range(2)))
+            state["steps"] += 1
+            if 1 / epoch < state["best"]:
+                state["best"] = 1 / epoch
+                checkpoint.save()
+                if epoch == stop:
+                    return None
+            seen.append(level)
+        return state, seen
+
+    assert_resumes(train, path, stop)
+
+
+def test_after_a_save_that_does_not_come_again_a_scheduler_and_a_log_are_right(path):
+    def train(path, stop):
+        optimizer, log = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0), []
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        checkpoint = Checkpoint(path, {"optimizer": optimizer, "scheduler": scheduler, "log": log})
+        for epoch in checkpoint.epochs(3):
+            for _ in checkpoint.batches(range(2)):
+                optimizer.step()
+            scheduler.step()
+            log.append(optimizer.param_groups[0]["lr"])
+            if epoch == stop:  # As at a time limit.
+                return checkpoint.save()
+        return log
+
+    train(path, 2)
+    with pytest.warns(RuntimeWarning, match="did not come again to the save"):
+        assert train(path, None) == [0.5, 0.25, 0.125]
+
+
+def test_an_average_that_is_swapped_in_before_validation_is_not_saved(path):
+    def train(path, stop):
+        weight, average = nn.Parameter(torch.zeros(1)), torch.zeros(1)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        checkpoint = Checkpoint(path, {"optimizer": optimizer, "average": average})
+        for epoch in checkpoint.epochs(3):
+            for _ in checkpoint.batches(range(2)):
+                optimizer.zero_grad()
+                (weight - 3).square().sum().backward()
+                optimizer.step()
+                average.lerp_(weight.detach(), 0.1)
+            live = weight.detach().clone()
+            weight.data.copy_(average)
+            with checkpoint.validation([1]):
+                if epoch == stop:
+                    return None
+            weight.data.copy_(live)
+        return weight.item()
+
+    assert_resumes(train, path, stop=2)
+
+
 class Asked:
     """A stream with a state, and no length."""
 

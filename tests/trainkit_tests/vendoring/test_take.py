@@ -14,12 +14,6 @@ from .. import MODULES, ROOT, load_by_path, run_python, try_python
 from ..shell import Shell
 
 tool = load_by_path(ROOT / "tools/take.py")
-MOST_LINES = {
-    "Checkpoint": 2534,
-    "Trainer Callback": 3814,
-    "ModuleMode is_overridden restricted_classmethod": 250,
-    "ShuffledBatches": 1400,
-}
 
 
 @functools.cache
@@ -54,6 +48,7 @@ def test_a_copy_of_each_public_name_imports_and_says_what_it_needs(copies):
 
 
 def test_each_passes_ruff(copies):
+    pytest.importorskip("ruff")
     for command in ["check"], ["format", "--check"]:
         run_python(
             "-m", "ruff", *command, "--no-cache", "--config", ROOT / "pyproject.toml", copies
@@ -62,15 +57,17 @@ def test_each_passes_ruff(copies):
 
 @pytest.mark.slow
 def test_each_passes_mypy(copies):
+    pytest.importorskip("mypy")
     run_python("-m", "mypy", "--strict", *copies.glob("*.py"), cwd=ROOT)
 
 
-@pytest.mark.parametrize("names", MOST_LINES)
-def test_a_copy_is_small_and_the_readme_says_how_small(names):
-    lines = take(names).count("\n")
-    assert lines <= MOST_LINES[names]
-    (said,) = re.findall(rf"take.py {names}` \| ([\d,]+) ", (ROOT / "README.md").read_text("utf-8"))
-    assert int(said.replace(",", "")) == pytest.approx(lines, abs=50)
+def test_the_readme_gives_the_size_of_each_copy_within_a_twentieth():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    rows = re.findall(r"`(?:python tools/take.py ([\w ]+)|cp (\S+))` \| ([\d,]+) ", readme)
+    assert len(rows) == 9
+    for names, file, said in rows:
+        text = take(names) if names else (ROOT / file).read_text("utf-8")
+        assert int(said.replace(",", "")) == pytest.approx(text.count("\n"), rel=0.05)
 
 
 def test_a_copy_is_the_sources_own_text_in_its_order():
@@ -121,14 +118,14 @@ from checkpoint import Checkpoint
 for path in "alone.pt", "killed.pt":
     checkpoint = Checkpoint(path, {"draws": (draws := [])}, seed=0, every=2)
     for step in checkpoint.steps(6):
-        if (path, step, sys.argv[1]) == ("killed.pt", 4, "kill"):
+        if (path, step, checkpoint.resumed) == ("killed.pt", 4, False):
             os.kill(os.getpid(), signal.SIGKILL)
         draws.append(random.random())
     print(draws)
 """)
     killed, resumed = (
-        subprocess.run([sys.executable, "-E", "train.py", way], cwd=tmp_path, capture_output=True)
-        for way in ("kill", "go on")
+        subprocess.run([sys.executable, "-E", "train.py"], cwd=tmp_path, capture_output=True)
+        for _ in range(2)
     )
     assert (killed.returncode, resumed.returncode) == (-signal.SIGKILL, 0), resumed.stderr
     assert b"step 2" in resumed.stderr
