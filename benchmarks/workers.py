@@ -1,15 +1,20 @@
 """`map_chunks` and `imap_chunks` beside a plain loop, one whole read, dask and tensorstore."""
 
+import asyncio
 import functools
+import os
+import shutil
 import sys
 import tempfile
 import time
+import zlib
 from collections import deque
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
-from chunks import SHAPE, TILES, counts, opened, store
+from chunks import GZIP, SHAPE, TILES, counts, opened, store
 from measure import race, report
 
 from trainkit_chunks import ShuffledBatches, imap_chunks, map_chunks
@@ -147,8 +152,100 @@ def tiles(folder):
         fn = as_heavy_as_decoding(path)
         runs = {"dask, 2 threads": functools.partial(with_dask, fn)}
         runs |= {"trainkit, 2 workers": ours(fn, 2), "trainkit, 1 worker": ours(fn, 1)}
-        times = race({key: on(path, run) for key, run in runs.items()}, 9)
+        times = race({key: on(path, run) for key, run in runs.items()}, 5)
         report(f"gzip {name} tiles: heavy", times, 1, f"{goal} with 2 workers", "s")
+
+
+def into_gzip(folder, write):
+    """Return a contender that writes to a new dataset, and closes its file."""
+
+    def run():
+        with h5py.File(folder / "written.h5", "w") as file:
+            write(file.create_dataset("out", SHAPE, "f4", chunks=TILES, **GZIP))
+
+    return run
+
+
+def writing(folder):
+    """Negate each count, on as many threads as there are cores."""
+    import dask.array
+    import zarr
+
+    def into_zarr(write):
+        def run():
+            shutil.rmtree(folder / "written.zarr", ignore_errors=True)
+            out = zarr.create_array(folder / "written.zarr", **in_zarr)
+            start = time.perf_counter()
+            write(out)
+            return time.perf_counter() - start
+
+        return run
+
+    def contenders(data, lock):
+        lazy = dask.array.from_array(data, (TILES[0], 5 * TILES[1], -1), name=False)
+        dasks = functools.partial((-lazy).store, lock=lock, scheduler="threads", num_workers=cores)
+        runs = {f"dask, {cores} threads": dasks}
+        for workers in cores, 1:
+            runs[f"trainkit, workers={workers}"] = functools.partial(
+                ours(np.negative, workers), data
+            )
+        return runs
+
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    values = counts()
+    runs = {key: into_gzip(folder, write) for key, write in contenders(values, True).items()}
+    goal = "0.63 with 2 workers, 0.125 with 16"
+    report("Memory into gzip HDF5 tiles", race(runs, 5), 1, goal, "s")
+
+    in_zarr = {"shape": SHAPE, "dtype": "f4", "chunks": (*TILES[:2], SHAPE[2])}
+    data = zarr.create_array(folder / "read.zarr", **in_zarr)
+    data[...] = values
+    runs = {key: into_zarr(write) for key, write in contenders(data, False).items()}
+    report("zarr into zarr", race(runs, 9), 1, "1", "s")
+
+
+def many_cores(folder):
+    """A codec or a store that sleeps needs no core, so this shows what else limits 16 workers."""
+    import zarr
+
+    def asleep(seconds, result):
+        return lambda *_, **__: time.sleep(seconds) or result
+
+    class Slow(zarr.storage.WrapperStore):
+        async def get(self, *arguments, **options):
+            await asyncio.sleep(0.02)
+            return await super().get(*arguments, **options)
+
+        async def set(self, *arguments):
+            await asyncio.sleep(0.02)
+            await super().set(*arguments)
+
+    values = counts()
+    path = store(folder / "asleep.h5", values, TILES)
+    chunk = counts(TILES).tobytes()
+    # One worker leaves the codec to HDF5, which cannot be made to sleep. So compare with the sum.
+    count = values.nbytes // len(chunk)
+    read = on(path, ours(sums, 16))
+    write = into_gzip(folder, functools.partial(ours(np.negative, 16), values))
+    for name, seconds, result, run in (
+        ("decompress", 0.001, chunk, read),
+        ("compress", 0.003, zlib.compress(chunk, 1), write),
+    ):
+        codec = asleep(seconds, result)
+        runs = {"workers=16": run}
+        runs["the codec alone, in one thread"] = lambda codec=codec: list(map(codec, range(count)))
+        with mock.patch.object(zlib, name, codec):
+            times = race(runs, 3)
+        title = f"gzip HDF5 tiles: {seconds * 1000:g} ms asleep to {name} each"
+        report(title, times, 1, "the codec takes 8 times as long", "s")
+
+    options = {"shape": SHAPE, "dtype": "f4", "chunks": (10, 20, SHAPE[2]), "compressors": None}
+    data, out = (zarr.create_array(Slow(zarr.storage.MemoryStore()), **options) for _ in "12")
+    data[...] = values
+    runs = {f"workers={n}": functools.partial(ours(np.negative, n), data, out) for n in (16, 1)}
+    report(
+        "zarr into zarr: 20 ms for each request", race(runs, 1), 1, "1 takes 8 times as long", "s"
+    )
 
 
 def with_tensorstore(folder):
@@ -190,11 +287,12 @@ def far(folder):
 
     for name, run in ("map_chunks", functools.partial(map_chunks, sums)), ("batches", batches):
         runs = {f"workers={n}": functools.partial(run, Far(), workers=n) for n in (16, 1)}
-        report(f"20 ms for each read: {name}", race(runs, 3), 1, "1 takes 8 times as long", "s")
+        report(f"20 ms for each read: {name}", race(runs, 1), 1, "1 takes 8 times as long", "s")
 
 
 if __name__ == "__main__":
-    listed = memmap, images, chunked_out, reduction, shards, tiles, with_tensorstore, far
+    listed = memmap, images, chunked_out, reduction, shards, tiles, with_tensorstore
+    listed += writing, far, many_cores
     parts = {part.__name__: part for part in listed}
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or parts:

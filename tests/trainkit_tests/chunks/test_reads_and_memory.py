@@ -7,7 +7,7 @@ import pytest
 
 from trainkit_chunks import FullView, MaskedView, map_chunks
 
-from .storage import Counted, Zeros, peak_of, ramp, rows, stored
+from .storage import Counted, Zeros, library, peak_of, ramp, rows, stored
 
 MB = 2**20
 HALF = np.random.default_rng(0).random((40, 100)) < 0.5
@@ -129,6 +129,13 @@ def test_memory_stays_inside_the_budget(layout, masked, way):
         options = {"nMca": (256, "kb"), "cache": 4 * MB, "readonly": way == "read", "order": order}
         view = MaskedView(data, mask, mcaAxis=axis, **options)
         assert peak_of(lambda: go_through(view)) < 4.75 * MB
+
+
+def test_many_threads_that_read_zarr_stay_inside_the_budget(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 2**32, (100, 100, 1024), "u4")  # Not compressible.
+    data = library("zarr").array(noise, chunks=(5, 10, 1024), store=str(tmp_path / "data"))
+    options = {"memory": 16 * MB, "workers": 16}
+    assert peak_of(lambda: map_chunks(lambda block: block.max(1), data, **options)) < 16 * MB
 
 
 def test_a_large_mask_is_never_turned_into_indices_whole():

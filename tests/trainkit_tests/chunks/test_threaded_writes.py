@@ -118,6 +118,21 @@ def test_loads_that_share_a_chunk_are_not_written_at_once(chunks, out_chunks, me
     assert writers == {threading.get_ident()}
 
 
+def test_uneven_chunks_that_another_inputs_regions_cut_are_not_written_at_once(monkeypatch):
+    class Data(Counted):
+        def __setitem__(self, index, values):
+            writers.add(threading.get_ident())
+            super().__setitem__(index, values)
+
+    writers = set()
+    data = Data(ramp(803, 8), ((3, *[8] * 100), (8,)))
+    other = Counted(np.ones((803, 8)), (16, 8))  # The two have no edge in common.
+    monkeypatch.setattr("trainkit_chunks._Array.allows_writers", lambda array: True)
+    map_chunks(np.add, (data, other), data, rows=8, memory=50_000, workers=4)
+    assert np.array_equal(data.data, ramp(803, 8) + 1)
+    assert (max(data.writes.values()), writers) == (2, {threading.get_ident()})
+
+
 @each_kind
 @pytest.mark.parametrize("masked", [False, True])
 def test_results_that_wait_for_a_slow_write_stay_inside_the_budget(
@@ -257,6 +272,38 @@ def test_a_chunk_that_skipped_a_filter_is_overwritten_rightly(skipped, file):
     map_chunks(np.copy, values, out, workers=2)
     assert np.array_equal(out[1], values[1])  # HDF5 remembers the latest chunk's filters.
     assert np.array_equal(reopened(out), values)
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+@pytest.mark.parametrize("shards", [None, (4, 8)])
+@pytest.mark.parametrize("window", [None, slice(1, None, 2)])
+def test_zarr_stores_the_same_chunks_as_in_a_write_of_its_own(fill, shards, window):
+    zarr = pytest.importorskip("zarr", "3")
+    values = 1 + ramp(16, 8)
+    values[2:4, 4:] = values[8:12] = values[12, 0] = fill  # A chunk, a shard and a cell.
+    stores = {}, {}
+    options = {"chunks": (2, 4), "shards": shards, "fill_value": fill}
+    ours, theirs = (zarr.create_array(each, data=values, **options) for each in stores)
+    for array in ours, theirs:
+        array[:, window or slice(None)] = 5
+    wanted = values[:, window or slice(None)]
+    theirs[:, window or slice(None)] = wanted
+    map_chunks(lambda _, new: new, (ours, wanted), ours, window=window, rows=4, workers=2)
+    assert np.array_equal(ours[...], values, equal_nan=True)
+    sizes = [{key: len(value) for key, value in store.items()} for store in stores]
+    assert sizes[0] == sizes[1]
+
+
+def test_zarr_is_spared_the_search_for_empty_chunks_where_there_is_none(monkeypatch):
+    with stored("zarr", np.zeros_like(VALUES), CHUNKS) as out:
+        if not hasattr(out, "with_config"):
+            pytest.skip("this zarr has no setting for one handle")
+        spared = []
+        before(
+            monkeypatch, "zarr", lambda array, *_: spared.append(array.config.write_empty_chunks)
+        )
+        map_chunks(np.negative, VALUES, out, workers=2)
+        assert (set(spared), out.config.write_empty_chunks) == ({True}, False)
 
 
 def test_no_writer_waits_for_the_lock_that_h5pys_visit_holds(file):

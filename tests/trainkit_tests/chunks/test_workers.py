@@ -196,8 +196,8 @@ def test_a_ranks_share_depends_only_on_shapes_and_chunks(source):
 
 @pytest.mark.parametrize("kind", ["memmap", "zarr"])
 def test_ranks_that_start_one_after_another_and_resume_by_a_mask_fill_every_row(kind, tmp_path):
-    data = np.broadcast_to(np.float32(1), (100, 100, 1024))
-    empty = np.full((100, 100), np.nan)
+    data = np.broadcast_to(np.float32(1), (400, 100, 1024))
+    empty = np.full((400, 100), np.nan)
     with stored("memmap", empty) as out:
         if kind == "zarr":
             out = library("zarr").array(empty, chunks=(2, 100), store=str(tmp_path / "out"))

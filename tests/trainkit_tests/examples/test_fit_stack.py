@@ -4,6 +4,7 @@ import pytest
 from .. import ROOT, run_python
 
 h5py = pytest.importorskip("h5py")
+pytest.importorskip("matplotlib")
 SCRIPT = ROOT / "examples/fit_stack.py"
 
 
