@@ -421,6 +421,7 @@ def tensors():
         "mask": torch.arange(9000) % 2 == rank,
         "half": torch.eye(99, dtype=torch.bfloat16).roll(rank, 0).t(),
         "sparse": torch.eye(3).roll(rank, 0).to_sparse(),
+        "small": (signs + rank).to(getattr(torch, "float8_e5m2", torch.int8))[:9],
         "equal": torch.arange(10.0**6),
     }
     return {name: [tensor] for name, tensor in made.items()}
@@ -437,3 +438,27 @@ os._exit(0)
 """)
     forks.run(tmp_path / "script.py", ranks=2)
     assert (tmp_path / "run.pt").stat().st_size < 2.5 * 4 * 10**6
+
+
+def test_a_stream_that_accelerate_shares_out_has_each_sample_once(forks, tmp_path):
+    pytest.importorskip("accelerate")
+    (tmp_path / "script.py").write_text("""
+import os, random, torch, trainkit_estimator as kit
+from accelerate.data_loader import prepare_data_loader
+torch.distributed.init_process_group("gloo")
+class Shuffled(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(40), 40))
+def run(path, steps):
+    ranks = {"num_processes": 2, "process_index": torch.distributed.get_rank()}
+    loader = prepare_data_loader(torch.utils.data.DataLoader(Shuffled(), 4), **ranks)
+    batches = kit.Checkpoint(path, {}, seed=0).steps(steps, loader)
+    return [(row, random.random()) for batch in batches for row in batch.tolist()]
+torch.distributed.all_gather_object(both := [0, 0], run("run.pt", 2) + run("run.pt", 5))
+rows, draws = zip(*both[0], *both[1])
+assert (sorted(rows), len(set(draws))) == (list(range(40)), 40)
+assert run(None, 5) in both
+torch.distributed.barrier()
+os._exit(0)
+""")
+    forks.run(tmp_path / "script.py", ranks=2)

@@ -331,3 +331,43 @@ def test_a_script_that_catches_the_exit_can_still_be_terminated(attempt):
 def test_a_launchers_handler_is_called_after_a_break_too(attempt):
     ending = "signal.signal(signal.SIGTERM, lambda *_: exit(7))\nleave()\ntime.sleep(20)"
     assert attempt(LEFT % "break" + ending).returncode == 7
+
+
+def test_a_loop_inside_an_except_ends_after_a_break_too(attempt):
+    ending = "try:\n    1 / 0\nexcept ZeroDivisionError:\n    leave()\n    time.sleep(20)"
+    assert attempt(LEFT % "break" + ending).returncode == TERMINATED
+
+
+def test_a_thread_that_outlives_the_exit_does_not_swallow_the_next_signal(attempt):
+    ending = """
+import os, threading
+def linger():
+    threading.main_thread().join()
+    time.sleep(0.5)  # Until Python waits for this thread.
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(20)
+    print("ran on")
+kit._EXIT_SECONDS = 0
+threading.Thread(target=linger).start()
+leave()"""
+    done = attempt(LEFT % "pass" + ending)
+    assert (done.returncode, "ran on" in done.stdout) == (TERMINATED, False)
+
+
+def test_a_loop_that_is_still_open_as_python_exits_does_not_hang(attempt):
+    ending = "next(left := run.steps(9))\nsignal.raise_signal(signal.SIGTERM)"
+    assert attempt(LEFT % "pass" + ending).stdout == "atexit\n"
+
+
+def test_a_validation_that_swallows_the_exit_is_not_saved(attempt, path):
+    done = attempt("""
+import contextlib, signal, trainkit_estimator as kit
+run = kit.Checkpoint("run.pt", {"scores": (scores := [])})
+for _ in run.epochs(2):
+    list(run.batches([1]))
+    with contextlib.suppress(BaseException), run.validation([1]):
+        signal.raise_signal(signal.SIGTERM)
+    scores.append("cut short")
+""")
+    saved = torch.load(path, weights_only=True)
+    assert (done.returncode, saved["step"], saved["shared"]) == (TERMINATED, 1, {"scores": []})

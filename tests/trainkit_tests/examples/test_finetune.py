@@ -12,6 +12,8 @@ transformers = pytest.importorskip("transformers")
 import finetune  # noqa: E402
 from trainkit_estimator import Trainer  # noqa: E402
 
+from ..estimator.loops import new_process  # noqa: E402
+
 PARAGRAPHS = [f"{n} bottles, naïve. " * (1 + n % 9) for n in range(60)]
 
 
@@ -85,6 +87,7 @@ def test_it_learns_resumes_and_writes_a_model_that_loads(run, tmp_path, caplog):
     text = "\n\n".join(PARAGRAPHS)
     before, after = run(text.encode())
     assert after < before / 5
+    new_process()
     assert run(text.encode()) == [before, after]
     assert "Nothing is left to train" in caplog.text
     as_windows_saves_it = text.replace("\n\n", "\r\n \r\n\r\n").encode("utf-8-sig")

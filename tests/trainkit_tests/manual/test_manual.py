@@ -54,7 +54,12 @@ def test_there_is_no_block_that_the_tests_below_would_miss():
 @pytest.mark.parametrize("code", list(scripts()))
 def test_python_blocks_print_what_they_say(code, tmp_path):
     (tmp_path / "page.py").write_text(code, "utf-8")
-    printed = run_python("page.py", cwd=tmp_path).splitlines()
+    done = try_python("page.py", cwd=tmp_path)
+    absent = re.search(r"^ModuleNotFoundError: No module named '(\w+)'", done.stderr, re.M)
+    if absent and not absent[1].startswith("trainkit"):
+        pytest.skip(f"needs {absent[1]}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    printed = done.stdout.splitlines()
     promised = re.findall(r"^ *print\(.*\)  # (.*)", code, re.M)
     assert promised, "a page shows at least one result, as print(...)  # result"
     assert [line for line in printed if line in promised] == promised
@@ -185,6 +190,24 @@ for step in kit.Checkpoint("run.pt", {{}}).steps(9):
 """)
     done = try_python("train.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (143, "SIGTERM: saved run.pt at epoch 1, step 2\n")
+
+
+@pytest.mark.slow
+def test_the_recipe_that_saves_under_spawn(tmp_path):
+    (tmp_path / "train.py").write_text(f"""{recipe("resuming.md", "def pass_sigterm_on")}
+import os, time, torch, trainkit_estimator as kit
+def train(rank):
+    torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+    for step in kit.Checkpoint("run.pt", {{}}).steps(2000):
+        if (rank, step) == (0, 3):
+            os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.01)
+if __name__ == "__main__":
+    pass_sigterm_on()
+    torch.multiprocessing.spawn(train, nprocs=2)
+""")
+    done = try_python("train.py", cwd=tmp_path)
+    assert (done.returncode != 0, "SIGTERM: saved run.pt" in done.stderr) == (True, True)
 
 
 @pytest.mark.slow
