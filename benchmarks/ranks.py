@@ -1,4 +1,4 @@
-"""Sharded saves beside bare `torch.distributed.checkpoint`, and resuming on other ranks."""
+"""Saves on two ranks, sharded and not, and resuming with another world size."""
 
 import ctypes
 import logging
@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed.nn  # Imported after the group starts, it would keep that from ending.
+from device import with_torch_save
 from measure import race, report
-from resuming import BATCH_SIZE, SAMPLES, Augmented
+from resuming import BATCH_SIZE, SAMPLES, Augmented, large_parts
 from torch import distributed, nn
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -65,7 +66,7 @@ def sharded(folder):
         Checkpoint(folder / "sharded.pt", parts)
 
     def fresh(function):
-        """A process that resumes has an optimiser that has not stepped."""
+        """A process that resumes has an optimizer that has not stepped."""
         return lambda: (optimizer.state.clear(), function())
 
     mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
@@ -91,6 +92,20 @@ def sharded(folder):
                 *added
             )
         )
+
+
+def replicated(folder):
+    def on_rank_0():
+        if distributed.get_rank() == 0:
+            with_torch_save(parts, folder / "torch.pt")
+        distributed.barrier()
+
+    torch.manual_seed(0)  # The same weights on each rank, as under DDP.
+    parts = large_parts()
+    save = Checkpoint(folder / "replicated.pt", parts).save
+    times = race({"torch.save on rank 0, a sync, a rename": on_rank_0, "trainkit": save}, 8)
+    title = "A save of 50M parameters and Adam, compared between 2 ranks"
+    report_on_rank_0(title, times, 1, "at most 1.1", "s")
 
 
 def steps_of(path, seconds, share):
@@ -123,6 +138,7 @@ def on_each_rank(folder):
         title = f"The first batch at 90% of {SAMPLES} samples of 1 ms"
         report_on_rank_0(title, race(contenders), 1, "as soon on other ranks", "s")
         sharded(folder)
+        replicated(folder)
     sys.stdout.flush()
     distributed.barrier()
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Resuming and saving, beside torchdata, accelerate, `torch.save` and torch's `async_save`."""
+"""Resuming and saving, beside torchdata, accelerate, `torch.save` and `torch.load`."""
 
 import argparse
 import functools
@@ -12,7 +12,6 @@ import warnings
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint
 import torch.distributed.nn  # Imported after the group starts, it would keep that from ending.
 from measure import peak_megabytes, print_peak, race, report
 from torch import nn
@@ -134,43 +133,13 @@ def large_parts():
     return {"net": net, "optimizer": optimizer}
 
 
-def saves(folder):
-    def states():
-        return {name: part.state_dict() for name, part in parts.items()}
-
-    def bare():
-        with (folder / "bare.tmp").open("wb") as file:
-            torch.save(states(), file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(folder / "bare.tmp", folder / "bare.pt")
-
-    def blocked(start_saving, wait):
-        start = time.perf_counter()
-        result = start_saving()
-        seconds = time.perf_counter() - start
-        wait(result)
-        return seconds
-
-    def torchs():
-        return torch.distributed.checkpoint.async_save(states(), checkpoint_id=folder / "dcp")
-
-    parts = large_parts()
-    background = Checkpoint(folder / "background.pt", parts, background=True)
-    contenders = {
-        "torch.save, a sync and a rename": bare,
-        "trainkit, plain": Checkpoint(folder / "plain.pt", parts).save,
-        "trainkit, background": lambda: blocked(
-            background.save, lambda _: list(background.epochs(0))
-        ),
-        "torch's async_save": lambda: blocked(torchs, lambda future: future.result()),
-    }
-    goal = "plain at most 1.25; in the background at most 0.2, and less than torch's"
-    report("A save of 50M parameters and Adam blocks for", race(contenders, 11), 1, goal, "s")
+def background_memory(folder):
+    """`device.py` times the saves."""
+    Checkpoint(folder / "plain.pt", large_parts()).save()
     size = (folder / "plain.pt").stat().st_size / 2**20
-    extra = [peak_megabytes(__file__, "--peak", kind, folder) for kind in ("plain", "background")]
+    peaks = [peak_megabytes(__file__, "--peak", kind, folder) for kind in ("plain", "background")]
     print(
-        f"  three background saves add {extra[1] - extra[0]:.0f} MB, for a state of {size:.0f} MB"
+        f"\nThree background saves add {peaks[1] - peaks[0]:.0f} MB, for a state of {size:.0f} MB"
     )
 
 
@@ -272,7 +241,7 @@ def main():
         first_batch(folder, workers=2)
         steps(folder)
         long_logger(folder)
-        saves(folder)
+        background_memory(folder)
         loads(folder)
         if sys.platform == "linux":
             ranks_resume(folder)
