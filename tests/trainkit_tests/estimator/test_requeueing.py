@@ -419,7 +419,7 @@ def tensors():
         "one bit": torch.cat([signs, torch.tensor([0.0 * (-1) ** rank]), signs]),
         "signs": signs * (-1) ** rank,
         "mask": torch.arange(9000) % 2 == rank,
-        "half": torch.eye(99, dtype=torch.bfloat16).roll(rank, 0).t(),
+        "half": torch.eye(99).bfloat16().roll(rank, 0).t(),
         "sparse": torch.eye(3).roll(rank, 0).to_sparse(),
         "small": (signs + rank).to(getattr(torch, "float8_e5m2", torch.int8))[:9],
         "equal": torch.arange(10.0**6),

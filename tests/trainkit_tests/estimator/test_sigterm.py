@@ -1,6 +1,7 @@
 """Real processes and real signals."""
 
 import functools
+import gc
 import io
 import json
 import multiprocessing
@@ -29,7 +30,9 @@ def launch(forks, tmp_path_factory):
     @functools.cache  # Several tests compare with the same run.
     def run_each(*cases):
         folder = tmp_path_factory.mktemp("signalled")
-        return folder, [forks.attempt(SCRIPT, folder, case).returncode for case in cases]
+        runs = [forks.attempt(SCRIPT, folder, case) for case in cases]
+        print(*(run.stderr for run in runs))  # For the report of a failure.
+        return folder, [run.returncode for run in runs]
 
     return lambda *cases: run_each(*map(json.dumps, cases))
 
@@ -43,6 +46,14 @@ def attempt(forks, path):
         return forks.attempt(script)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def default_handler():
+    """An earlier test's traceback may have kept its loop open, with its handler."""
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        gc.collect()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def events(folder, rank=0):
