@@ -149,6 +149,56 @@ def test_an_average_that_is_swapped_in_before_validation_is_not_saved(path):
     assert_resumes(train, path, stop=2)
 
 
+class Meter:
+    total = 0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def sum_of_kind(kind):
+    """Return a part, and the functions that add to it, read it and reset it."""
+    if kind == "list":
+        return (part := []), part.append, lambda: sum(part), part.clear
+    if kind == "tensor":
+        return (part := torch.zeros(())), part.add_, part.item, part.zero_
+    if kind == "array":
+        return {"sum": (part := np.zeros(1))}, part.__iadd__, part.item, lambda: part.fill(0)
+    if kind == "torchmetrics":
+        part = pytest.importorskip("torchmetrics").SumMetric()
+        return part, part.update, lambda: part.compute().item(), part.reset
+    part = Meter()
+    return (
+        part,
+        lambda value: setattr(part, "total", part.total + value),
+        lambda: part.total,
+        lambda: setattr(part, "total", 0),
+    )
+
+
+@pytest.mark.parametrize("kind", ["list", "tensor", "array", "torchmetrics", "object"])
+def test_a_sum_that_is_read_and_reset_before_validation_is_read_again(kind, path):
+    def train(path, stop):
+        (part, add, read, reset), log = sum_of_kind(kind), []
+        checkpoint = Checkpoint(path, {"sum": part, "log": log})
+        for epoch in checkpoint.epochs(3):
+            for value in checkpoint.batches([1.0, 2.0]):
+                add(value * epoch)
+            total = read()
+            reset()
+            with checkpoint.validation([1]):
+                if epoch == stop:
+                    return None
+            log.append(total)
+        return log
+
+    assert train(path, 2) is None
+    assert_resumes(train, path, stop=2)
+
+
 class Asked:
     """A stream with a state, and no length."""
 
