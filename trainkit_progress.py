@@ -36,7 +36,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from tqdm import TMonitor
 from tqdm.auto import tqdm
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["PauseAwareTqdm"]
 
 if TYPE_CHECKING:
