@@ -12,7 +12,7 @@ COMMAND = ROOT / "examples/gan.py", "--epochs=40"
 
 
 @pytest.mark.slow
-def test_stopped_by_signals_it_draws_the_picture_of_a_run_left_alone(tmp_path):
+def test_stopped_by_signals_it_draws_the_picture_of_an_uninterrupted_run(tmp_path):
     run_python(*COMMAND, "--out=alone", cwd=tmp_path)
     options = {"cwd": tmp_path, "env": child_environment(), "stdout": subprocess.PIPE}
     for number in signal.SIGKILL, signal.SIGTERM:
@@ -20,7 +20,7 @@ def test_stopped_by_signals_it_draws_the_picture_of_a_run_left_alone(tmp_path):
             assert run.stdout.readline().startswith(b"Epoch")
             run.send_signal(number)
             last_words = run.stderr.read().decode()
-        assert run.returncode == -number
+        assert run.returncode == (-number if number == signal.SIGKILL else 128 + number)
     place = last_words.split("SIGTERM: saved out/gan.pt at ")[1]
     assert try_python(*COMMAND, cwd=tmp_path).stderr.endswith(f"from out/gan.pt: {place}")
     assert (tmp_path / "out/gan.png").read_bytes() == (tmp_path / "alone/gan.png").read_bytes()

@@ -35,7 +35,7 @@ def test_killed_and_started_again_it_prints_what_it_would_have(tmp_path):
                 time.sleep(0.01)
             run.send_signal(number)
             last_words = run.stderr.read().decode()
-        assert run.returncode == -number
+        assert run.returncode == (-number if number == signal.SIGKILL else 128 + number)
         saved_at = inode(file)
     (place,) = re.findall(r"SIGTERM: saved out/large-1.pt at (.*)", last_words)
     done = try_python(*COMMAND, cwd=tmp_path)
