@@ -105,7 +105,7 @@ def replicated(folder):
     save = Checkpoint(folder / "replicated.pt", parts).save
     times = race({"torch.save on rank 0, a sync, a rename": on_rank_0, "trainkit": save}, 8)
     title = "A save of 50M parameters and Adam, compared between 2 ranks"
-    report_on_rank_0(title, times, 1, "at most 1.1", "s")
+    report_on_rank_0(title, times, 1, "none", "s")
 
 
 def steps_of(path, seconds, share):
