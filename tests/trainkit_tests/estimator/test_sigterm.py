@@ -381,4 +381,5 @@ for _ in run.epochs(2):
     scores.append("cut short")
 """)
     saved = torch.load(path, weights_only=True)
+    assert done.stderr == "SIGTERM: saved run.pt at epoch 1, step 1\n"
     assert (done.returncode, saved["step"], saved["shared"]) == (TERMINATED, 1, {"scores": []})
