@@ -23,6 +23,18 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def optimizer_hooks():
+    """On torch 2.0, an earlier test's `torch.compile` has removed every optimizer's hooks."""
+    torch = pytest.importorskip("torch")
+    if not torch.__version__.startswith("2.0."):
+        return
+    for kind in torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW:
+        if kind.step.__code__.co_name != "wrapper":
+            kind.step = torch.optim.Optimizer.profile_hook_step(kind.step)
+            kind.step.hooked = True
+
+
 @pytest.fixture(scope="session")
 def forks(tmp_path_factory):
     if not hasattr(os, "fork"):
